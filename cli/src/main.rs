@@ -62,6 +62,11 @@ fn print(text: impl std::fmt::Display) -> Result<()> {
     })
 }
 
+/// Job files allocate many small values on several threads, which this allocator does faster than
+/// the system's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Job(command) => return command.run(),

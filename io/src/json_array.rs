@@ -1,5 +1,7 @@
 //! The format of a file that is one JSON array, in which each item is a record.
 
+use std::ops::Range;
+
 use panewise_sdk::Result;
 use serde::de::DeserializeOwned;
 
@@ -7,7 +9,7 @@ use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder, NOT_UTF8};
 use crate::files::json_items::json_items;
-use crate::jsonl::without_position;
+use crate::jsonl::{JsonItems, without_position};
 
 /// Files that each hold one JSON array of any size, whose items are read through serde. In a file
 /// that holds one or more objects instead, each object is an item. See [`Files`] for the
@@ -36,27 +38,32 @@ impl<T: DeserializeOwned> Decode<T> for JsonArrayFormat {
     }
 }
 
+impl JsonItems for JsonArrayFormat {
+    fn items(block: &Block) -> impl Iterator<Item = Range<usize>> {
+        json_items(block)
+    }
+
+    fn decode_item<T: DeserializeOwned>(block: &Block, item: Range<usize>) -> Result<T, BadRecord> {
+        let cause = match str::from_utf8(&block.bytes[item.clone()]).map(serde_json::from_str) {
+            Ok(Ok(record)) => return Ok(record),
+            Ok(Err(_)) if item.is_empty() => "a comma has no item beside it".into(),
+            Ok(Err(error)) => without_position(&error),
+            Err(_) => NOT_UTF8.into(),
+        };
+        // The line does not identify an item in a file that has only one line.
+        let offset = block.start.offset + item.start as u64;
+        Err(BadRecord {
+            bytes: item,
+            column: None,
+            cause: format!("in the item at byte {offset}: {cause}"),
+            is_fatal: false,
+        })
+    }
+}
+
 impl<T: DeserializeOwned> Decoder<T> for JsonArrayFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        for item in json_items(block) {
-            let cause = match str::from_utf8(&block.bytes[item.clone()]).map(serde_json::from_str) {
-                Ok(Ok(record)) => {
-                    decoded.push(record, item.start);
-                    continue;
-                }
-                Ok(Err(_)) if item.is_empty() => "a comma has no item beside it".into(),
-                Ok(Err(error)) => without_position(&error),
-                Err(_) => NOT_UTF8.into(),
-            };
-            // The line does not identify an item in a file that has only one line.
-            let offset = block.start.offset + item.start as u64;
-            decoded.bad.push(BadRecord {
-                bytes: item,
-                column: None,
-                cause: format!("in the item at byte {offset}: {cause}"),
-                is_fatal: false,
-            });
-        }
+        Self::decode_items(block, decoded);
         Ok(())
     }
 }

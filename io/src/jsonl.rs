@@ -1,5 +1,7 @@
 //! The JSON Lines format, in which each line is one JSON value.
 
+use std::ops::Range;
+
 use panewise_sdk::{ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -7,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::codec::write_json;
 use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
-use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
+use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode};
 
 /// JSON Lines files, read and written through serde. Blank lines are skipped, and a line whose
 /// arrays or objects are nested 128 levels deep is a bad record, like one that is not valid JSON.
@@ -38,28 +40,50 @@ impl<T: DeserializeOwned> Decode<T> for JsonlFormat {
     }
 }
 
+/// A format whose records are JSON values.
+pub trait JsonItems {
+    /// Returns the range of each record in a block.
+    fn items(block: &Block) -> impl Iterator<Item = Range<usize>>;
+
+    /// Decodes the record at one of those ranges.
+    fn decode_item<T: DeserializeOwned>(block: &Block, item: Range<usize>) -> Result<T, BadRecord>;
+
+    /// Decodes all records of a block.
+    fn decode_items<T: DeserializeOwned>(block: &Block, decoded: &mut Decoded<T>) {
+        for item in Self::items(block) {
+            match Self::decode_item(block, item.clone()) {
+                Ok(record) => decoded.push(record, item.start),
+                Err(bad) => decoded.bad.push(bad),
+            }
+        }
+    }
+}
+
+impl JsonItems for JsonlFormat {
+    #[inline]
+    fn items(block: &Block) -> impl Iterator<Item = Range<usize>> {
+        block
+            .lines()
+            .filter(|line| !block.bytes[line.clone()].trim_ascii_start().is_empty())
+    }
+
+    #[inline]
+    fn decode_item<T: DeserializeOwned>(block: &Block, line: Range<usize>) -> Result<T, BadRecord> {
+        let bytes = &block.bytes[line.clone()];
+        let text =
+            str::from_utf8(bytes).map_err(|error| BadRecord::not_utf8(line.clone(), error))?;
+        serde_json::from_str(text).map_err(|error| BadRecord {
+            bytes: line,
+            column: (error.column() > 0).then(|| error.column().to_string()),
+            cause: describe(&error, bytes),
+            is_fatal: false,
+        })
+    }
+}
+
 impl<T: DeserializeOwned> Decoder<T> for JsonlFormat {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        for line in block.lines() {
-            let bytes = &block.bytes[line.clone()];
-            if bytes.trim_ascii().is_empty() {
-                continue;
-            }
-            let (column, cause) = match str::from_utf8(bytes).map(serde_json::from_str) {
-                Ok(Ok(record)) => {
-                    decoded.push(record, line.start);
-                    continue;
-                }
-                Ok(Err(error)) => (error.column(), describe(&error, bytes)),
-                Err(error) => (error.valid_up_to() + 1, NOT_UTF8.into()),
-            };
-            decoded.bad.push(BadRecord {
-                bytes: line,
-                column: (column > 0).then(|| column.to_string()),
-                cause,
-                is_fatal: false,
-            });
-        }
+        Self::decode_items(block, decoded);
         Ok(())
     }
 }

@@ -54,6 +54,19 @@ pub use files::{
 pub use json_array::{JsonArray, JsonArrayFormat};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
-pub use local_text::{LocalMeaning, LocalText};
+pub use local_text::LocalText;
 pub use text::{Text, TextFormat};
 pub use text_type::{DeclaredValue, TextType, TypedText};
+
+/// The parts from which `panewise-jobs` builds its columnar file formats. They may change in any
+/// release.
+#[doc(hidden)]
+pub mod format {
+    pub use encoding_rs::Encoding;
+
+    pub use crate::csv::read::{CsvDecoder, CsvRow};
+    pub use crate::csv::write::CsvWriter;
+    pub use crate::files::blocks::{Block, Blocks};
+    pub use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode};
+    pub use crate::jsonl::JsonItems;
+}

@@ -1,8 +1,5 @@
 //! Carries text whose meaning depends on the locale of its input, such as `1.234,50` or
 //! `03/04/2013`, to the sinks that convert text by the type of its destination.
-//!
-//! The messages here are for job files (pipelines written in YAML). `decimal_comma`, `dates` and
-//! `zone` are options of a CSV source, and `compute` is a step that evaluates expressions.
 
 use serde::ser::Error;
 use serde::{Serialize, Serializer};
@@ -18,38 +15,6 @@ pub(crate) const TIME_AS_DATE: (&str, &str) = (
     "write the day that you mean as text such as 2026-04-01, with `formatTime` in a job file, or \
      use a timestamp column",
 );
-
-/// The aspect of a text that depends on the locale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LocalMeaning {
-    /// The text is a number with a decimal comma or with thousands separators.
-    Number,
-    /// The text is a date that does not start with its year.
-    Date,
-    /// The text is a time that does not name its zone.
-    Zone,
-}
-
-impl LocalMeaning {
-    /// Returns why such text is not written to a typed column, and what to do instead.
-    pub fn cause_and_remedy(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Number => (
-                "is text that was read with `decimal_comma`, which the column knows nothing of",
-                "convert the field in a `compute`, with `decimal(…)`",
-            ),
-            Self::Date => (
-                "is text that was read with `dates`, which the column knows nothing of",
-                "convert the field in a `compute`, with `timestamp(…)`, or for a column of dates \
-                 with `formatTime`",
-            ),
-            Self::Zone => (
-                "is text that was read with `zone`, which the column knows nothing of",
-                "convert the field in a `compute`, with `timestamp(…)`",
-            ),
-        }
-    }
-}
 
 /// Text with its type and the locale of its input, for a PostgreSQL sink or the Avro codec. They
 /// read the text under that locale if its destination holds numbers or times.

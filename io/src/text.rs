@@ -7,7 +7,7 @@ use panewise_sdk::{Error, Result};
 
 use crate::files::Files;
 use crate::files::blocks::{Block, Blocks};
-use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode, NOT_UTF8};
+use crate::files::format::{BadRecord, Decode, Decoded, Decoder, Encode};
 
 /// Text files. Each line is read as a `String` without its LF or CRLF, and anything that implements
 /// `Display` is written as a line. See [`Files`] for the constructors and options.
@@ -44,12 +44,7 @@ impl Decoder<String> for TextFormat {
             };
             match text {
                 Ok(text) => decoded.push(text.into(), line.start),
-                Err(error) => decoded.bad.push(BadRecord {
-                    bytes: line,
-                    column: Some((error.valid_up_to() + 1).to_string()),
-                    cause: NOT_UTF8.into(),
-                    is_fatal: false,
-                }),
+                Err(error) => decoded.bad.push(BadRecord::not_utf8(line, error)),
             }
         }
         Ok(())

@@ -11,8 +11,6 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::datum::Datum;
-
 #[cfg(feature = "avro")]
 pub use avro::Avro;
 

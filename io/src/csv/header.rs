@@ -7,15 +7,14 @@
 
 use std::cmp::Reverse;
 
-use csv::ByteRecord;
+use csv::{ByteRecord, ReaderBuilder};
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
 use super::names::Names;
-use super::read::tokenizer;
 use super::{CsvFormat, Locale};
 use crate::fields::RequestedFields;
-use crate::files::blocks::{Blocks, count_lines};
+use crate::files::blocks::{Blocks, Dialect, count_lines};
 
 /// The separators that are detected.
 const SEPARATORS: &[u8] = b",;\t|";
@@ -28,14 +27,17 @@ const MISSING_VALUES: [&str; 9] = ["", "-", "?", "NA", "N/A", "#N/A", "NaN", "nu
 
 /// The layout of one file.
 pub(super) struct Layout {
-    pub(super) separator: u8,
+    /// The separator and the rules for quotes. A file is padded if its header has spaces around its
+    /// titles.
+    pub(super) dialect: Dialect,
     /// The column names as the file spells them. Empty if the file has no header.
     pub(super) titles: Vec<String>,
     /// The column names as the record type spells them. Empty if fields are matched by position.
     pub(super) names: Vec<String>,
-    /// Whether the header has spaces around its titles, so that spaces around values are padding
-    /// too.
-    pub(super) padded: bool,
+    /// The number of fields in the header, counting any at its end that have no title.
+    pub(super) header_width: usize,
+    /// Whether the record type is a struct, which reads only the columns that it names.
+    pub(super) is_for_struct: bool,
     /// Whether the columns are exactly the record type's fields in their order, so that rows can be
     /// decoded without matching names.
     pub(super) is_in_order: bool,
@@ -45,8 +47,10 @@ pub(super) struct Layout {
 
 /// A row that could be the header.
 struct Candidate {
-    separator: u8,
+    dialect: Dialect,
     titles: Vec<String>,
+    /// The number of fields, counting any at the end that are blank.
+    width: usize,
     /// The offset of the byte after the row.
     end: usize,
     /// How many of the record type's fields have a matching title in the row.
@@ -63,10 +67,15 @@ struct Choice<'c> {
     is_doubtful: bool,
 }
 
-/// Returns the first `count` rows that are not blank when split at `separator`. Stops early after a
+/// Returns the first `count` rows that are not blank when split by `dialect`. Stops early after a
 /// row that matches every field.
-fn candidates(head: &[u8], separator: u8, fields: &Names<'_>, count: usize) -> Vec<Candidate> {
-    let mut rows = tokenizer(head, separator);
+fn candidates(head: &[u8], dialect: Dialect, fields: &Names<'_>, count: usize) -> Vec<Candidate> {
+    let mut rows = ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .delimiter(dialect.separator)
+        .quoting(dialect.has_quotes)
+        .from_reader(head);
     let mut row = ByteRecord::new();
     let mut found = Vec::new();
     while found.len() < count && rows.read_byte_record(&mut row).unwrap_or(false) {
@@ -87,8 +96,9 @@ fn candidates(head: &[u8], separator: u8, fields: &Names<'_>, count: usize) -> V
         }
         let (matches, exact) = fields.count_in(&titles);
         found.push(Candidate {
-            separator,
+            dialect,
             titles,
+            width: row.len(),
             end: rows.position().byte() as usize,
             matches,
             exact,
@@ -127,7 +137,7 @@ fn column_values(rows: &[Candidate], column: usize) -> impl Iterator<Item = &str
 /// match at least as many. Otherwise it must be among the next `MAX_CAPTION_ROWS` rows, and have a
 /// column with only numbers or dates below it and none above it.
 fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool {
-    let rows = candidates(rest, header.separator, &Names::default(), MAX_SEARCHED_ROWS);
+    let rows = candidates(rest, header.dialect, &Names::default(), MAX_SEARCHED_ROWS);
     let is_header = |index: usize| {
         let titles = &rows[index].titles;
         let is_word = |cell: &String| !is_missing_value(cell) && !is_numeric(cell);
@@ -147,6 +157,49 @@ fn has_header_below(header: &Candidate, rest: &[u8], fields: &Names<'_>) -> bool
         })
     };
     (0..rows.len().min(MAX_CAPTION_ROWS)).any(is_header)
+}
+
+/// The kind of value that a cell holds.
+#[derive(PartialEq)]
+enum CellKind {
+    Word,
+    Number,
+    Time,
+}
+
+fn kind_of(cell: &str) -> CellKind {
+    if !is_numeric(cell) {
+        CellKind::Word
+    } else if cell.trim().replace(',', ".").parse::<f64>().is_ok() {
+        CellKind::Number
+    } else if cell.chars().filter(char::is_ascii_digit).count() >= 6 {
+        CellKind::Time
+    } else {
+        CellKind::Word
+    }
+}
+
+/// Returns whether a supposed header has a number or a time, and has the same kind of value in each
+/// column as the first row of `rest`. Years do not count, because they are common titles.
+fn is_like_data(header: &Candidate, rest: &[u8]) -> bool {
+    let is_year = |cell: &str| {
+        cell.trim()
+            .parse()
+            .is_ok_and(|year: u16| (1900..2100).contains(&year))
+    };
+    let has_value = header
+        .titles
+        .iter()
+        .any(|title| kind_of(title) != CellKind::Word && !is_year(title));
+    let next = candidates(rest, header.dialect, &Names::default(), 1);
+    let mut pairs = header
+        .titles
+        .iter()
+        .zip(next.iter().flat_map(|row| &row.titles));
+    has_value
+        && pairs.all(|(title, cell)| {
+            is_missing_value(title) || is_missing_value(cell) || kind_of(title) == kind_of(cell)
+        })
 }
 
 /// Chooses the likeliest header: the row with the most matches, then the most exact matches, then
@@ -227,7 +280,7 @@ fn revise_for_map<'c>(candidates: &'c [Vec<Candidate>], choice: Choice<'c>) -> O
 /// `is_position_known` is set, only the first row is a candidate.
 fn read_candidates(
     blocks: &mut Blocks,
-    separators: &[u8],
+    dialects: &[Dialect],
     fields: &Names<'_>,
     is_position_known: bool,
 ) -> Result<Vec<Vec<Candidate>>> {
@@ -238,9 +291,9 @@ fn read_candidates(
     };
     let mut has_more = true;
     loop {
-        let rows: Vec<Vec<Candidate>> = separators
+        let rows: Vec<Vec<Candidate>> = dialects
             .iter()
-            .map(|&separator| candidates(blocks.head(), separator, fields, count))
+            .map(|&dialect| candidates(blocks.head(), dialect, fields, count))
             .collect();
         // More rows may be slow to arrive, as on a pipe. So reading stops once the choice is good
         // enough, such as a row that matches more than half of the fields.
@@ -304,29 +357,45 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         .separator
         .as_ref()
         .map_or(SEPARATORS, std::slice::from_ref);
+    let dialect_for = |&separator| Dialect {
+        separator,
+        has_quotes: !format.is_unquoted,
+        is_padded: false,
+    };
+    let dialects: Vec<Dialect> = separators.iter().map(dialect_for).collect();
     skip_lines(blocks, format.skip_lines.unwrap_or(0))?;
     let is_position_known = format.skip_lines.is_some() || !has_header;
-    let rows = read_candidates(blocks, separators, fields, is_position_known)?;
+    let rows = read_candidates(blocks, &dialects, fields, is_position_known)?;
     let choice = match choose(&rows, fields) {
         Some(choice) if !is_struct => revise_for_map(&rows, choice),
         choice => choice,
     };
 
-    let separator = choice.map_or(separators[0], |choice| choice.row.separator);
-    blocks.separator = Some(separator);
+    let mut dialect = choice.map_or(dialects[0], |choice| choice.row.dialect);
     let (header, is_doubtful) = match choice {
         Some(Choice { row, is_doubtful }) if has_header => (row, is_doubtful),
         _ => {
+            blocks.dialect = Some(dialect);
+            let names = match (&format.column_names, choice) {
+                (Some(names), _) => names.clone(),
+                (None, Some(first)) if format.expected.is_some() => (1..=first.row.width)
+                    .map(|number| format!("column_{number}"))
+                    .collect(),
+                (None, _) => Vec::new(),
+            };
             return Ok(Layout {
-                separator,
+                dialect,
                 titles: Vec::new(),
-                names: Vec::new(),
-                padded: false,
+                names,
+                header_width: 0,
+                is_for_struct: is_struct,
                 is_in_order: false,
                 locale,
             });
         }
     };
+    dialect.is_padded = header.titles.iter().any(|title| title.trim() != title);
+    blocks.dialect = Some(dialect);
     let titles = &header.titles;
     let end = header.end;
     if header.matches == 0 && is_struct && !fields.is_empty() {
@@ -352,6 +421,15 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
              if there is one column",
         ));
     }
+    if format.has_header.is_none()
+        && header.matches == 0
+        && is_like_data(header, &blocks.head()[end..])
+    {
+        let cause = "its first row looks like the data below it, and not like a header";
+        return Err(Error::new(ErrorKind::BadRecord, cause).help(
+            "say whether the file has a header: in a job file with `header: true`, `header: false` or `columns`, and in Rust with `has_header`",
+        ));
+    }
     blocks.take(end);
     let names = match wanted {
         RequestedFields::Positions => Vec::new(),
@@ -359,8 +437,9 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     };
     wanted.check_spelling(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
     Ok(Layout {
-        separator,
-        padded: titles.iter().any(|title| title.trim() != title),
+        dialect,
+        header_width: header.width,
+        is_for_struct: is_struct,
         is_in_order: is_struct && !fields.is_empty() && names == field_names,
         locale,
         titles: titles.clone(),

@@ -1,6 +1,6 @@
 //! The CSV format, with any separator.
 //!
-//! The `csv` crate splits and quotes fields. The mapping to serde is implemented here, so that
+//! The mapping to serde is implemented here, so that
 //! every error names its column, header names match regardless of letter case and punctuation, and
 //! nested records can be written.
 
@@ -8,9 +8,10 @@ pub(crate) mod field;
 pub(crate) mod flatten;
 mod header;
 mod names;
-mod read;
+pub(crate) mod read;
 mod row;
-mod write;
+mod split;
+pub(crate) mod write;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -53,6 +54,10 @@ pub struct CsvFormat {
     separator: Option<u8>,
     has_header: Option<bool>,
     skip_lines: Option<usize>,
+    /// Whether a quote is an ordinary character.
+    is_unquoted: bool,
+    /// The names of the columns of a file that has no header.
+    column_names: Option<Vec<String>>,
     /// The header to write.
     header: Option<Vec<String>>,
     encoding: Option<String>,
@@ -76,6 +81,20 @@ impl<T> Files<CsvFormat, T> {
     /// mistaken for a header.
     pub fn has_header(mut self, has_header: bool) -> Self {
         self.format.has_header = Some(has_header);
+        self
+    }
+
+    /// Reads a file that has no header, and whose columns have these names.
+    pub fn columns(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.format.has_header = Some(false);
+        self.format.column_names = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Reads a quote as an ordinary character, as many tab-separated files need. No field can then
+    /// hold a separator or a line break.
+    pub fn without_quotes(mut self) -> Self {
+        self.format.is_unquoted = true;
         self
     }
 

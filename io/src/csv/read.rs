@@ -1,69 +1,34 @@
 //! Decodes blocks of CSV. A *block* is a run of whole rows, and a *title* is the name of a column
 //! as the file's header spells it. A row that cannot be decoded becomes a *bad record*, which fails
 //! the job unless the pipeline sets such records aside.
-#![allow(unreachable_pub)]
 
 use std::ops::Range;
 
-use csv::{ByteRecord, Reader, ReaderBuilder};
 use encoding_rs::Encoding;
-use memchr::memchr;
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
-use wide::u8x16;
 
 use super::header::{self, Layout};
 use super::row::{Fields, Row};
+use super::split::{BadQuoting, split_rows};
 use super::{CsvFormat, RecordError};
 use crate::files::blocks::{Block, Blocks};
 use crate::files::format::{BadRecord, Decode, Decoded, Decoder};
 
-/// Returns a reader that splits bytes into rows and fields, and allows rows of different lengths.
-pub(super) fn tokenizer(bytes: &[u8], separator: u8) -> Reader<&[u8]> {
-    ReaderBuilder::new()
-        .has_headers(false)
-        .flexible(true)
-        .delimiter(separator)
-        .from_reader(bytes)
+/// One row of a CSV file, with a field for each column.
+pub struct CsvRow<'a> {
+    fields: Fields<'a>,
+    layout: &'a Layout,
+    /// The row's offset in its block.
+    pub start: usize,
 }
 
-/// Returns the offset of each separator and line break, and finally the length of `bytes`. Fields
-/// are too short for `memchr` to be fast, so this compares 64 bytes at a time and keeps a bit mask
-/// of the matches.
-#[inline]
-fn field_ends(bytes: &[u8], separator: u8) -> impl Iterator<Item = usize> {
-    let wanted = [separator, b'\n', b'\r'].map(u8x16::splat);
-    let mask_of = move |chunk: &[u8; 64]| {
-        chunk
-            .as_chunks()
-            .0
-            .iter()
-            .rfold(0, |bits, &part: &[u8; 16]| {
-                let [separators, feeds, returns] =
-                    wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
-                bits << 16 | u64::from((separators | feeds | returns).move_mask() as u16)
-            })
-    };
-    // The final, partial chunk is padded. Its mask has one extra bit for the end of the input.
-    let (chunks, rest) = bytes.as_chunks();
-    let mut last = [0; 64];
-    last[..rest.len()].copy_from_slice(rest);
-    let last_mask = (mask_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
-    let mut next_chunk = 0;
-    let mut bits = 0_u64;
-    std::iter::from_fn(move || {
-        while bits == 0 {
-            bits = match chunks.get(next_chunk) {
-                Some(chunk) => mask_of(chunk),
-                None if next_chunk == chunks.len() => last_mask,
-                None => return None,
-            };
-            next_chunk += 1;
-        }
-        let end = (next_chunk - 1) * 64 + bits.trailing_zeros() as usize;
-        bits &= bits - 1;
-        Some(end)
-    })
+impl<'a> CsvRow<'a> {
+    /// Returns the text of a field.
+    #[inline(always)]
+    pub fn field(&self, column: usize) -> &'a str {
+        self.fields.text_of(column, self.layout).unwrap_or_default()
+    }
 }
 
 /// The decoder for one CSV file.
@@ -95,35 +60,18 @@ impl<T: DeserializeOwned> Decode<T> for CsvFormat {
 
 impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()> {
-        let bytes = &block.bytes[..];
-        let separator = self.layout.separator;
-        let mut bounds = Vec::new();
-        if memchr(b'"', bytes).is_some() {
-            return self.decode_quoted(bytes, decoded);
-        }
-        // Without quotes, the fields can be read in place.
-        let text = str::from_utf8(bytes).ok();
-        let mut start = 0;
-        for end in field_ends(bytes, separator) {
-            bounds.push(start..end);
-            start = end + 1;
-            if bytes.get(end) != Some(&separator) {
-                let line = bounds[0].start..end;
-                if !line.is_empty() {
-                    self.decode_row(
-                        Fields {
-                            bytes,
-                            text,
-                            bounds: &bounds,
-                        },
-                        line,
-                        decoded,
-                    )?;
+        split_rows(
+            &block.bytes,
+            self.layout.dialect,
+            #[inline(always)]
+            |line, fields| match fields {
+                Ok(fields) => self.decode_row(fields, line, decoded),
+                Err(quoting) => {
+                    decoded.bad.push(self.badly_quoted(block, line, quoting));
+                    Ok(())
                 }
-                bounds.clear();
-            }
-        }
-        Ok(())
+            },
+        )
     }
 
     fn fields(&self) -> Option<Vec<String>> {
@@ -132,45 +80,72 @@ impl<T: DeserializeOwned> Decoder<T> for CsvDecoder {
 }
 
 impl CsvDecoder {
-    /// Decodes a block that has quotes, through the `csv` crate's tokenizer.
-    fn decode_quoted<T: DeserializeOwned>(
+    /// Returns the names of the columns.
+    pub fn names(&self) -> &[String] {
+        &self.layout.names
+    }
+
+    /// Calls `visit` with each row of a block, and adds the rows that cannot be read to `bad`.
+    ///
+    /// `reads_all_columns` is whether the caller passes whole rows on. Text in a last column that has
+    /// no title then makes a row bad, because that text would be lost.
+    #[inline]
+    pub fn for_each_row(
         &self,
-        bytes: &[u8],
-        decoded: &mut Decoded<T>,
+        block: &Block,
+        reads_all_columns: bool,
+        bad: &mut Vec<BadRecord>,
+        mut visit: impl FnMut(CsvRow<'_>),
     ) -> Result<()> {
-        let mut rows = tokenizer(bytes, self.layout.separator);
-        let mut record = ByteRecord::new();
-        let mut bounds = Vec::new();
-        let mut start = 0;
-        let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
-        while rows.read_byte_record(&mut record).map_err(Error::failed)? {
-            let end = rows.position().byte() as usize;
-            // The row's own range leaves out the line breaks around it.
-            let first = start + bytes[start..end].iter().take_while(is_break).count();
-            let line = first..end - bytes[first..end].iter().rev().take_while(is_break).count();
-            start = end;
-            if let Some((column, cause)) = find_bad_quoting(&bytes[line.clone()], &self.layout) {
-                // A badly quoted row that spans several lines may have swallowed good rows, so it
-                // always fails the job.
-                let is_fatal = memchr(b'\n', &bytes[line.clone()]).is_some();
-                decoded.bad.push(BadRecord {
-                    bytes: line,
-                    column: Some(self.column_name(column)),
-                    cause: cause.into(),
-                    is_fatal,
-                });
-                continue;
-            }
-            bounds.clear();
-            bounds.extend((0..record.len()).filter_map(|column| record.range(column)));
-            let fields = Fields {
-                bytes: record.as_slice(),
-                text: str::from_utf8(record.as_slice()).ok(),
-                bounds: &bounds,
-            };
-            self.decode_row(fields, line, decoded)?;
+        let layout = &self.layout;
+        split_rows(
+            &block.bytes,
+            layout.dialect,
+            #[inline(always)]
+            |line, fields| {
+                match fields {
+                    Err(quoting) => bad.push(self.badly_quoted(block, line, quoting)),
+                    Ok(fields) if holds_no_record(fields, layout) => {}
+                    Ok(fields) => match fields
+                        .check_count(layout, reads_all_columns)
+                        .and_then(|()| fields.check_text(layout))
+                    {
+                        Ok(()) => visit(CsvRow {
+                            fields,
+                            layout,
+                            start: line.start,
+                        }),
+                        Err((column, error)) => bad.push(self.bad_record(line, column, &error)),
+                    },
+                }
+                Ok(())
+            },
+        )
+    }
+
+    #[cold]
+    fn bad_record(
+        &self,
+        line: Range<usize>,
+        column: Option<usize>,
+        cause: &dyn std::fmt::Display,
+    ) -> BadRecord {
+        BadRecord {
+            bytes: line,
+            column: column.map(|column| self.column_name(column)),
+            cause: cause.to_string(),
+            is_fatal: false,
         }
-        Ok(())
+    }
+
+    /// A badly quoted row that spans several lines may have swallowed good rows, so it always fails
+    /// the job.
+    #[cold]
+    fn badly_quoted(&self, block: &Block, line: Range<usize>, quoting: BadQuoting) -> BadRecord {
+        BadRecord {
+            is_fatal: block.bytes[line.clone()].contains(&b'\n'),
+            ..self.bad_record(line, Some(quoting.column), &quoting.cause)
+        }
     }
 
     /// Decodes one row. The fast path for columns in the order of the record's fields is tried
@@ -207,14 +182,7 @@ impl CsvDecoder {
                 return Err(Error::new(ErrorKind::BadRecord, cause)
                     .help("rename the column or the field, or make the field an `Option`"));
             }
-            Err((column, error)) => {
-                decoded.bad.push(BadRecord {
-                    bytes: line,
-                    column: column.map(|column| self.column_name(column)),
-                    cause: error.to_string(),
-                    is_fatal: false,
-                });
-            }
+            Err((column, error)) => decoded.bad.push(self.bad_record(line, column, &error)),
         }
         Ok(())
     }
@@ -224,6 +192,7 @@ impl CsvDecoder {
         self.layout
             .titles
             .get(column)
+            .or(self.layout.names.get(column))
             .map_or((column + 1).to_string(), |title| title.trim().into())
     }
 }
@@ -250,32 +219,4 @@ fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
     let is_title = |(field, title): (&[u8], &String)| field == title.as_bytes();
     fields.are_blank_from(0)
         || (!titles.is_empty() && count >= titles.len() && fields.iter().zip(titles).all(is_title))
-}
-
-/// Returns the column and the cause if a row's quotes do not pair up. The `csv` crate accepts any
-/// quoting, so one stray quote would silently swallow the rows after it.
-fn find_bad_quoting(row: &[u8], layout: &Layout) -> Option<(usize, &'static str)> {
-    let mut rest = row;
-    let mut column = 0;
-    loop {
-        let quoted = rest.starts_with(b"\"");
-        while let Some(inside) = rest.strip_prefix(b"\"") {
-            let Some(close) = memchr(b'"', inside) else {
-                return Some((column, "a quote is never closed"));
-            };
-            rest = &inside[close + 1..];
-        }
-        let end = memchr(layout.separator, rest);
-        let mut after_quote = &rest[..end.unwrap_or(rest.len())];
-        if layout.padded {
-            after_quote = after_quote.trim_ascii();
-        }
-        if quoted && !after_quote.is_empty() {
-            let cause = "text follows a closing quote; look for a stray quote, and double those \
-                         inside a field";
-            return Some((column, cause));
-        }
-        rest = &rest[end? + 1..];
-        column += 1;
-    }
 }

@@ -1,8 +1,7 @@
 //! A serde deserializer for one row, which tracks its column so that an error can name it.
 //!
 //! `Layout` describes the file. Its `titles` are the cells of the header, and its `names` are the
-//! same columns as the record type spells them, or empty if columns are read by position. It is
-//! `padded` if the file has spaces around its values, which are then removed.
+//! same columns as the record type spells them, or empty if columns are read by position.
 
 use std::ops::Range;
 
@@ -32,6 +31,68 @@ impl<'a> Fields<'a> {
         self.bounds
             .iter()
             .map(move |bounds| &self.bytes[bounds.clone()])
+    }
+
+    /// Returns the text of a field, without any padding.
+    #[inline(always)]
+    pub(super) fn text_of(self, column: usize, layout: &Layout) -> Result<&'a str, RecordError> {
+        let bounds = self.bounds.get(column).cloned().unwrap_or_default();
+        let text = match self.text.and_then(|text| text.get(bounds.clone())) {
+            Some(text) => text,
+            None => checked_utf8(&self.bytes[bounds])?,
+        };
+        Ok(if layout.dialect.is_padded {
+            text.trim()
+        } else {
+            text
+        })
+    }
+
+    /// Fails at the first column that is not UTF-8.
+    #[inline(always)]
+    pub(super) fn check_text(self, layout: &Layout) -> Result<(), (Option<usize>, RecordError)> {
+        if self.text.is_none() {
+            for column in 0..layout.names.len() {
+                self.text_of(column, layout)
+                    .map_err(|error| (Some(column), error))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails unless the row has a field for each column. Further fields must be blank, except that
+    /// a reader that picks its columns ignores the last columns of the header if they have no titles.
+    #[inline(always)]
+    pub(super) fn check_count(
+        self,
+        layout: &Layout,
+        reads_all_columns: bool,
+    ) -> Result<(), (Option<usize>, RecordError)> {
+        let count = self.bounds.len();
+        let expected = layout.titles.len().max(layout.names.len());
+        let is_in_untitled_columns = count > expected && count == layout.header_width;
+        if count == expected
+            || (count > expected && (expected == 0 || self.are_blank_from(expected)))
+            || (is_in_untitled_columns && !reads_all_columns)
+        {
+            return Ok(());
+        }
+        let cause = if is_in_untitled_columns {
+            "the row has text in a column without a title; give that column a title, or `select` the other columns".into()
+        } else {
+            let hint = if count > expected {
+                "; quote any field that holds the separator"
+            } else {
+                ""
+            };
+            let measure = if layout.titles.is_empty() {
+                "file"
+            } else {
+                "header"
+            };
+            format!("the row has {count} fields, and the {measure} has {expected}{hint}")
+        };
+        Err((Some(count.min(expected)), RecordError::Other(cause)))
     }
 
     /// Returns whether the fields from `column` on hold only whitespace.
@@ -83,19 +144,8 @@ impl<'a> Row<'a> {
         fields: Fields<'a>,
         layout: &'a Layout,
     ) -> Result<T, (Option<usize>, RecordError)> {
+        fields.check_count(layout, !layout.is_for_struct)?;
         let count = fields.bounds.len();
-        let expected = layout.titles.len();
-        if count < expected
-            || (count > expected && expected > 0 && !fields.are_blank_from(expected))
-        {
-            let hint = if count > expected {
-                "; quote any field that holds the separator"
-            } else {
-                ""
-            };
-            let cause = format!("the row has {count} fields, and the header has {expected}{hint}");
-            return Err((Some(count.min(expected)), RecordError::Other(cause)));
-        }
         let mut row = Self {
             fields,
             layout,
@@ -124,17 +174,8 @@ impl<'a> Row<'a> {
     ) -> Result<T, RecordError> {
         let column = self.next;
         self.next += 1;
-        let bounds = self.fields.bounds.get(column).cloned().unwrap_or_default();
-        let text = match self.fields.text.and_then(|text| text.get(bounds.clone())) {
-            Some(text) => Ok(text),
-            None => checked_utf8(&self.fields.bytes[bounds]),
-        };
-        let decoded = text.and_then(|mut text| {
-            if self.layout.padded {
-                text = unpadded(text)?;
-            }
-            decode(Field(text, self.layout.locale.as_ref()))
-        });
+        let text = self.fields.text_of(column, self.layout);
+        let decoded = text.and_then(|text| decode(Field(text, self.layout.locale.as_ref())));
         if decoded.is_err() {
             self.failed_column = Some(column);
         }
@@ -151,21 +192,6 @@ fn checked_utf8(field: &[u8]) -> Result<&str, RecordError> {
              windows-1252",
         )
     })
-}
-
-/// Returns a field without its padding. The tokenizer does not recognize a quote that follows
-/// padding, so such quotes are removed here.
-fn unpadded(field: &str) -> Result<&str, RecordError> {
-    let text = field.trim();
-    match text.strip_prefix('"') {
-        Some(rest) if !field.starts_with('"') => match rest.strip_suffix('"') {
-            Some(inner) if !inner.contains('"') => Ok(inner),
-            _ => Err(RecordError::custom(
-                "a space comes before its opening quote; remove that space",
-            )),
-        },
-        _ => Ok(text),
-    }
 }
 
 /// Implements `deserialize_*` methods for record types that are a single value, which read one

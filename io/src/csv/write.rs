@@ -2,12 +2,10 @@
 //!
 //! `FlatRecord` flattens each record into named columns. In `CsvFormat`, `header` and `expected`
 //! hold the names that the user gave to the options `header` and `expecting`, and `columns` holds
-//! the file's columns, which the first record fixes.
+//! the file's columns, which the first records fix.
 
-use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use csv::{Writer, WriterBuilder};
 use panewise_sdk::{Error, Result};
 use serde::Serialize;
 
@@ -34,18 +32,132 @@ fn is_negative_number(text: &str) -> bool {
         && digits.chars().all(is_part_of_number)
 }
 
-impl CsvFormat {
-    fn writer<'a>(&self, bytes: &'a mut Vec<u8>) -> Writer<&'a mut Vec<u8>> {
-        WriterBuilder::new()
-            .delimiter(self.separator.unwrap_or(b','))
-            .from_writer(bytes)
+/// Returns whether a record's column is null where other records have the nested fields that some of
+/// `columns` are named after.
+fn is_null_parent(record: &FlatRecord, column: usize, columns: &[String]) -> bool {
+    let name = record.names().nth(column).unwrap_or_default();
+    let is_nested = |other: &String| {
+        other
+            .strip_prefix(name)
+            .is_some_and(|rest| rest.starts_with('_'))
+    };
+    record.value(column).1 == ValueKind::Null && columns.iter().any(is_nested)
+}
+
+/// Appends rows to a buffer, one field at a time.
+pub struct CsvWriter<'a> {
+    format: &'a CsvFormat,
+    separator: u8,
+    bytes: &'a mut Vec<u8>,
+    /// The offset in `bytes` of the current row. Each of its fields is followed by a separator.
+    row_start: usize,
+}
+
+impl CsvWriter<'_> {
+    /// Appends a field that a spreadsheet cannot take for a formula, such as a number.
+    #[inline]
+    pub fn plain(&mut self, field: &[u8]) {
+        // Testing all bytes without a branch compiles to vector instructions.
+        let is_special = |byte: u8| {
+            (byte == self.separator) | (byte == b'"') | (byte == b'\n') | (byte == b'\r')
+        };
+        if field
+            .iter()
+            .fold(false, |found, &byte| found | is_special(byte))
+        {
+            self.bytes.push(b'"');
+            for part in field.split_inclusive(|&byte| byte == b'"') {
+                self.bytes.extend_from_slice(part);
+                if part.ends_with(b"\"") {
+                    self.bytes.push(b'"');
+                }
+            }
+            self.bytes.push(b'"');
+        } else {
+            self.bytes.extend_from_slice(field);
+        }
+        self.bytes.push(self.separator);
     }
 
-    /// Returns the file's columns, given the first record. If the record has the same columns as
+    /// Appends a field of text.
+    #[inline]
+    pub fn text(&mut self, field: &str) {
+        if self.format.is_for_spreadsheet {
+            self.plain(self.format.escape_formulas(field).as_bytes());
+        } else {
+            self.plain(field.as_bytes());
+        }
+    }
+
+    /// Ends the row. A row of one empty field is written as `""`, so that it is not an empty line.
+    #[inline]
+    pub fn end_row(&mut self) {
+        if self.bytes.len() > self.row_start {
+            self.bytes.pop();
+        }
+        if self.bytes.len() == self.row_start {
+            self.bytes.extend_from_slice(b"\"\"");
+        }
+        self.bytes.push(b'\n');
+        self.row_start = self.bytes.len();
+    }
+
+    fn value(&mut self, (text, kind): (&str, ValueKind)) {
+        if kind == ValueKind::Text {
+            self.text(text)
+        } else {
+            self.plain(text.as_bytes())
+        }
+    }
+}
+
+impl CsvFormat {
+    /// Returns a writer that appends rows to `bytes`.
+    #[doc(hidden)]
+    pub fn writer<'a>(&'a self, bytes: &'a mut Vec<u8>) -> CsvWriter<'a> {
+        CsvWriter {
+            format: self,
+            separator: self.separator.unwrap_or(b','),
+            row_start: bytes.len(),
+            bytes,
+        }
+    }
+
+    /// Returns whether the file has these columns in this order. The first call fixes the columns,
+    /// if no record has been encoded yet.
+    #[doc(hidden)]
+    pub fn has_columns(&self, names: &[&str]) -> bool {
+        let owned = || names.iter().map(|&name| name.into()).collect();
+        self.columns.get_or_init(|| self.column_order(owned())) == names
+    }
+
+    /// Returns the columns of the first record, followed by any other named columns of later records.
+    fn all_columns(records: &[impl Serialize]) -> Vec<String> {
+        let mut flat = FlatRecord::default();
+        let mut names: Vec<String> = Vec::new();
+        let mut known = HashSet::new();
+        for record in records {
+            if flat.fill(record).is_err() || flat.names().eq(&names) {
+                continue;
+            }
+            let is_first = names.is_empty();
+            for (column, name) in flat.names().enumerate() {
+                let is_wanted = !name.is_empty()
+                    && !known.contains(name)
+                    && !is_null_parent(&flat, column, &names);
+                if is_first || is_wanted {
+                    known.insert(name.to_owned());
+                    names.push(name.into());
+                }
+            }
+        }
+        names
+    }
+
+    /// Returns the file's columns, given those of the first records. If those are the same as
     /// `expected`, the order of `expected` is used. Maps can list their columns in different
     /// orders, and the file's order should not depend on which record arrives first.
-    fn column_order(&self, first: &FlatRecord) -> Vec<String> {
-        let names: Vec<String> = first.names().map(String::from).collect();
+    fn column_order(&self, names: Vec<String>) -> Vec<String> {
         let are_alike = |expected: &&Vec<String>| {
             expected.len() == names.len()
                 && expected.iter().collect::<BTreeSet<_>>() == names.iter().collect()
@@ -57,13 +169,9 @@ impl CsvFormat {
             .clone()
     }
 
-    /// Returns a field's bytes, with a `'` before text that looks like a formula if the option
-    /// `for_spreadsheet` is set. A spreadsheet may split at another separator than the file's, so
-    /// each possible cell within the field is escaped.
-    fn escaped_field<'a>(&self, (text, sort): (&'a str, ValueKind)) -> Cow<'a, [u8]> {
-        if !self.is_for_spreadsheet || sort != ValueKind::Text {
-            return text.as_bytes().into();
-        }
+    /// Returns text with a `'` before anything that looks like a formula. A spreadsheet may split at
+    /// another separator than the file's, so each possible cell within the field is escaped.
+    fn escape_formulas(&self, text: &str) -> String {
         let separator = char::from(self.separator.unwrap_or(b','));
         let cells =
             text.split_inclusive(|letter| letter != separator && ",;\t\r\n".contains(letter));
@@ -77,7 +185,7 @@ impl CsvFormat {
             }
             escaped.push_str(cell);
         }
-        escaped.into_bytes().into()
+        escaped
     }
 }
 
@@ -93,33 +201,47 @@ impl<T: Serialize> Encode<T> for CsvFormat {
         let mut flat = FlatRecord::default();
         for record in records {
             flat.fill(record).map_err(cannot_write)?;
-            let columns = self.columns.get_or_init(|| self.column_order(&flat));
+            let columns = self
+                .columns
+                .get_or_init(|| self.column_order(Self::all_columns(records)));
             let count = flat.names().len();
             let expected = self.header.as_ref().unwrap_or(columns).len();
-            if count != expected {
+            let is_named = self.header.is_none() && flat.names().all(|name| !name.is_empty());
+            if count != expected && !is_named {
                 return Err(cannot_write(format_args!(
                     "it has {count} columns, and the file has {expected}"
                 )));
             }
-            let fields = (0..count).map(|column| self.escaped_field(flat.value(column)));
             if flat.names().eq(columns) {
-                writer.write_record(fields).map_err(cannot_write)?;
+                for column in 0..count {
+                    writer.value(flat.value(column));
+                }
+                writer.end_row();
                 continue;
             }
-            // A map may list the same columns in another order.
-            let values: HashMap<_, _> = flat.names().zip(fields).collect();
-            let has_distinct_names = values.len() == count;
-            let value = |name: &String| match values.get(&**name) {
-                Some(value) if has_distinct_names => Ok(value),
-                _ => Err(cannot_write(format_args!(
-                    "it lacks the file's column `{name}`"
-                ))),
-            };
-            writer
-                .write_record(columns.iter().map(value).collect::<Result<Vec<_>>>()?)
-                .map_err(cannot_write)?;
+            // A map may list the columns in another order, and may leave some out.
+            let mut positions: HashMap<_, _> = flat.names().zip(0..).collect();
+            if positions.len() < count {
+                return Err(cannot_write("two of its columns have the same name"));
+            }
+            for name in columns {
+                writer.value(
+                    positions
+                        .remove(&**name)
+                        .map_or(("", ValueKind::Null), |column| flat.value(column)),
+                );
+            }
+            writer.end_row();
+            let others = positions
+                .into_iter()
+                .filter(|&(_, column)| !is_null_parent(&flat, column, columns));
+            if let Some((name, _)) = others.min() {
+                return Err(cannot_write(format_args!(
+                    "it has a column `{name}` that the file's first records lack"
+                )));
+            }
         }
-        writer.flush().map_err(cannot_write)
+        Ok(())
     }
 
     fn header(&self) -> Result<Vec<u8>> {
@@ -130,13 +252,11 @@ impl<T: Serialize> Encode<T> for CsvFormat {
         if self.has_header != Some(false)
             && let Some(names) = self.header.as_ref().or(named)
         {
-            self.writer(&mut bytes)
-                .write_record(
-                    names
-                        .iter()
-                        .map(|name| self.escaped_field((name, ValueKind::Text))),
-                )
-                .map_err(cannot_write)?;
+            let mut writer = self.writer(&mut bytes);
+            for name in names {
+                writer.text(name);
+            }
+            writer.end_row();
         }
         Ok(bytes)
     }

@@ -26,8 +26,18 @@ pub struct Block {
 }
 
 impl Block {
+    /// Returns the text of the records.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Returns the number of line feeds in the block.
+    pub fn line_breaks(&self) -> usize {
+        (self.end.lines - self.start.lines) as usize
+    }
+
     /// Returns the range of each line, without its LF or CRLF.
-    pub(crate) fn lines(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn lines(&self) -> impl Iterator<Item = Range<usize>> {
         let unterminated = (!self.bytes.ends_with(b"\n")).then_some(self.bytes.len());
         let mut start = 0;
         memchr_iter(b'\n', &self.bytes)
@@ -58,8 +68,8 @@ pub struct Blocks {
     /// Whether the source has reached its end.
     ended: bool,
     scan: Scan,
-    /// The field separator, if fields can be quoted and hold line breaks.
-    pub(crate) separator: Option<u8>,
+    /// The rules for quotes, if the records are rows of CSV.
+    pub(crate) dialect: Option<Dialect>,
     /// The position after all that has been returned or skipped. Its CRC is maintained only if
     /// `is_durable` is set.
     pub(crate) place: FilePosition,
@@ -80,6 +90,28 @@ pub struct Blocks {
     pub(super) lines_before_error: Option<u64>,
 }
 
+/// The way in which a CSV file separates and quotes its fields.
+#[derive(Clone, Copy)]
+pub(crate) struct Dialect {
+    pub(crate) separator: u8,
+    /// Whether a field can be within quotes.
+    pub(crate) has_quotes: bool,
+    /// Whether spaces around a field are padding, which may also come before an opening quote.
+    pub(crate) is_padded: bool,
+}
+
+impl Dialect {
+    /// Returns whether a quote opens a field if it follows `before`, which is the text of its row
+    /// so far.
+    #[inline]
+    pub(crate) fn is_at_field_start(self, before: &[u8]) -> bool {
+        let is_padding =
+            |byte: u8| self.is_padded && byte != self.separator && matches!(byte, b' ' | b'\t');
+        let last = before.iter().rev().find(|&&byte| !is_padding(byte));
+        last.is_none_or(|&byte| byte == self.separator)
+    }
+}
+
 /// The state of the search for the last end of a record in the buffer.
 #[derive(Default)]
 struct Scan {
@@ -95,12 +127,12 @@ struct Scan {
 }
 
 impl Scan {
-    /// Searches the rest of the buffer. As in the `csv` crate, a quote opens a field only at the
+    /// Searches the rest of the buffer. A quote opens a field only at the
     /// field's start, and a lone CR ends a record.
-    fn advance(&mut self, buffer: &[u8], separator: Option<u8>) {
+    fn advance(&mut self, buffer: &[u8], dialect: Option<Dialect>) {
         loop {
             let rest = &buffer[self.position..];
-            let quote = if separator.is_some() {
+            let quote = if dialect.is_some_and(|dialect| dialect.has_quotes) {
                 memchr(b'"', rest)
             } else {
                 None
@@ -110,7 +142,7 @@ impl Scan {
             } else {
                 &rest[..quote.unwrap_or(rest.len())]
             };
-            let line_break = if separator.is_some() {
+            let line_break = if dialect.is_some() {
                 memrchr2(b'\n', b'\r', unquoted)
             } else {
                 memrchr(b'\n', unquoted)
@@ -125,9 +157,9 @@ impl Scan {
                 self.quoted = false;
                 self.after_closing_quote = quote + 1;
             } else {
+                let before = &buffer[self.boundary..quote];
                 self.quoted = quote == self.after_closing_quote
-                    || quote == self.boundary
-                    || Some(buffer[quote - 1]) == separator;
+                    || dialect.is_some_and(|dialect| dialect.is_at_field_start(before));
             }
             self.position = quote + 1;
         }
@@ -143,7 +175,7 @@ impl Blocks {
             limit,
             ended: false,
             scan: Scan::default(),
-            separator: None,
+            dialect: None,
             place: FilePosition::default(),
             is_durable,
             forced_end: None,
@@ -263,7 +295,7 @@ impl Blocks {
             return self.next_json(layout);
         }
         loop {
-            self.scan.advance(&self.buffer, self.separator);
+            self.scan.advance(&self.buffer, self.dialect);
             if self.scan.boundary > 0 {
                 return Ok(Some(self.take(self.scan.boundary)));
             }

@@ -1,5 +1,5 @@
-//! The traits that a file format implements. They are `pub` but not exported, so other crates
-//! cannot add formats.
+//! The traits that a file format implements. Only the crate for job files adds formats of its
+//! own.
 //!
 //! Input is decoded in *blocks*, which are runs of whole records. *Rejects* are records that cannot
 //! be decoded or encoded and are set aside (dead letters). A *packed* format, such as Parquet,
@@ -26,6 +26,7 @@ pub trait Decode<T>: Clone + Send + Sync + 'static {
     /// find its records.
     const HAS_LINES: bool = true;
 
+    /// The decoder for one file.
     type Decoder: Decoder<T>;
 
     /// Returns the encoding of a file without a byte-order mark, if that is not UTF-8.
@@ -140,10 +141,18 @@ pub struct Decoded<T> {
     /// The offset of each record in the block, if the user has asked for each record's file and
     /// line with `with_origin`.
     pub(super) starts: Option<Vec<usize>>,
-    pub(crate) bad: Vec<BadRecord>,
+    /// The records that could not be decoded.
+    pub bad: Vec<BadRecord>,
+    /// The file, and the line on which the block starts.
+    pub origin: super::Origin,
 }
 
 impl<T> Decoded<T> {
+    /// Adds records that keep track of their own origins.
+    pub fn extend(&mut self, records: impl Iterator<Item = T>) {
+        self.records.extend(records);
+    }
+
     /// Adds a record that starts at the offset `start` in the block.
     #[inline(always)]
     pub(crate) fn push(&mut self, record: T, start: usize) {
@@ -155,7 +164,7 @@ impl<T> Decoded<T> {
 }
 
 /// A record that could not be decoded.
-pub(crate) struct BadRecord {
+pub struct BadRecord {
     /// The record's range in its block.
     pub(crate) bytes: std::ops::Range<usize>,
     pub(crate) column: Option<String>,
@@ -163,6 +172,18 @@ pub(crate) struct BadRecord {
     /// Whether the record may have swallowed good records, as an unclosed quote does. Such a record
     /// always fails the job.
     pub(crate) is_fatal: bool,
+}
+
+impl BadRecord {
+    /// Returns the bad record for a line that is not valid UTF-8.
+    pub fn not_utf8(line: std::ops::Range<usize>, error: std::str::Utf8Error) -> Self {
+        Self {
+            bytes: line,
+            column: Some((error.valid_up_to() + 1).to_string()),
+            cause: NOT_UTF8.into(),
+            is_fatal: false,
+        }
+    }
 }
 
 /// The cause for a record that is not valid UTF-8.

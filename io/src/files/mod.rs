@@ -100,6 +100,21 @@ impl<F, T> Files<F, T> {
         }
     }
 
+    /// Returns the same files in a format that is built on this one, for records of another type.
+    #[doc(hidden)]
+    pub fn map_format<G, U>(self, wrap: impl FnOnce(F) -> G) -> Files<G, U> {
+        Files {
+            format: wrap(self.format),
+            path: self.path,
+            selection: self.selection,
+            has_partition_fields: self.has_partition_fields,
+            max_record_bytes: self.max_record_bytes,
+            bounded: self.bounded,
+            output: self.output,
+            note_origin: None,
+        }
+    }
+
     /// Reads the input in order as an unbounded stream, so that triggers fire before the input
     /// ends.
     pub fn unbounded(self) -> Self {

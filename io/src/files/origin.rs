@@ -74,6 +74,24 @@ impl Origin {
         })
     }
 
+    /// Returns the origin that is `count` lines further on in the same file.
+    #[doc(hidden)]
+    pub fn plus_lines(&self, count: u64) -> Self {
+        Self(match &self.0 {
+            Location::InPiece {
+                lines,
+                lines_before,
+            } => Location::InPiece {
+                lines: Arc::clone(lines),
+                lines_before: lines_before + count,
+            },
+            Location::Decoded { file, line } => Location::Decoded {
+                file: Arc::clone(file),
+                line: line.map(|line| line + count),
+            },
+        })
+    }
+
     /// Returns the name of the file.
     pub fn file(&self) -> String {
         match &self.0 {

@@ -216,7 +216,7 @@ impl Piece {
     ) -> Result<(Blocks, F::Decoder)> {
         let mut blocks = self.blocks(format, 0, limit)?;
         let decoder = format.begin(&mut blocks)?;
-        let separator = blocks.separator;
+        let dialect = blocks.dialect;
         let json_layout = blocks.json_layout;
         if self.start > 0 {
             blocks = self.blocks(format, self.start, limit)?;
@@ -238,7 +238,7 @@ impl Piece {
             // before.
             blocks.forced_end = (progress.end != progress.start).then_some(progress.end);
         }
-        blocks.separator = separator;
+        blocks.dialect = dialect;
         blocks.json_layout = json_layout;
         blocks.is_growing = self.is_growing;
         Ok((blocks, decoder))

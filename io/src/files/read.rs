@@ -14,7 +14,7 @@ use super::Files;
 use super::format::{Decode, Decoder};
 use super::pieces::{self, Division, MIN_PIECE_BYTES, Piece};
 use super::progress::Progress;
-use super::supply::{Parsed, Supply};
+use super::supply::{Parsed, Parser, Supply};
 
 impl<F, T> Files<F, T> {
     /// Returns whether the path is standard input, or exists and is not a regular file.
@@ -27,6 +27,28 @@ impl<F, T> Files<F, T> {
     /// `cat file | program`.
     fn is_live(&self) -> bool {
         !self.bounded && self.is_pipe()
+    }
+
+    /// Decodes the input outside of any job, and passes the records of one block after another to
+    /// `wants_more` until that returns false. Bad records are skipped, and a pipe is not read.
+    /// Returns whether the whole input has been read.
+    #[doc(hidden)]
+    pub fn preview(&self, mut wants_more: impl FnMut(Vec<T>) -> bool) -> Result<bool>
+    where
+        F: Decode<T>,
+    {
+        if self.is_pipe() {
+            return Ok(false);
+        }
+        for path in self.selection.files()? {
+            let (mut blocks, parser) = Parser::open(Piece::whole(path), self)()?;
+            while let Some(block) = parser.next_block(&mut blocks)? {
+                if !wants_more(parser.parse(&block)?.records) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// Divides the files at these paths into pieces.

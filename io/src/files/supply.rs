@@ -42,7 +42,29 @@ pub(super) struct Parser<T, D> {
 }
 
 impl<T, D: Decoder<T>> Parser<T, D> {
-    fn next_block(&self, blocks: &mut Blocks) -> Result<Option<Block>> {
+    /// Returns a function that opens a piece, and gives its blocks and their parser.
+    pub(super) fn open<F: Decode<T, Decoder = D>>(
+        piece: Piece,
+        files: &Files<F, T>,
+    ) -> impl FnOnce() -> Result<(Blocks, Self)> + Send + use<F, T, D> {
+        let format = files.format.clone();
+        let limit = files.max_record_bytes;
+        let note_origin = files.note_origin;
+        let partition = partition_of(&files.path, &piece.path);
+        move || {
+            let (blocks, decoder) = piece
+                .open(&format, limit)
+                .map_err(|error| error.context(piece.name()))?;
+            let parser = Parser {
+                file: Lines::new(piece, partition),
+                decoder,
+                note_origin,
+            };
+            Ok((blocks, parser))
+        }
+    }
+
+    pub(super) fn next_block(&self, blocks: &mut Blocks) -> Result<Option<Block>> {
         blocks.next().or_else(|error| {
             let line = match blocks.lines_before_error {
                 Some(lines) => format!(", line {}", self.file.number(lines)?),
@@ -52,7 +74,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
         })
     }
 
-    fn parse(&self, block: &Block) -> Result<Parsed<T>> {
+    pub(super) fn parse(&self, block: &Block) -> Result<Parsed<T>> {
         // Expect one record for each line, but reserve no more than one for every 8 bytes.
         let capacity =
             ((block.end.lines - block.start.lines) as usize + 1).min(block.bytes.len() / 8);
@@ -64,6 +86,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
             records: Vec::with_capacity(capacity),
             starts,
             bad: Vec::new(),
+            origin: Origin::new(Arc::clone(&self.file), block.start.lines),
         };
         self.decoder
             .decode(block, &mut decoded)
@@ -196,23 +219,12 @@ pub(super) enum Supply<T, D> {
 }
 
 impl<T: Element, D: Decoder<T>> Supply<T, D> {
-    pub(super) fn new(piece: Piece, files: &Files<impl Decode<T, Decoder = D>, T>) -> Result<Self> {
+    pub(super) fn new<F: Decode<T, Decoder = D>>(
+        piece: Piece,
+        files: &Files<F, T>,
+    ) -> Result<Self> {
         let threads = piece.threads;
-        let format = files.format.clone();
-        let limit = files.max_record_bytes;
-        let note_origin = files.note_origin;
-        let partition = partition_of(&files.path, &piece.path);
-        let open = move || {
-            let (blocks, decoder) = piece
-                .open(&format, limit)
-                .map_err(|error| error.context(piece.name()))?;
-            let parser = Parser {
-                file: Lines::new(piece, partition),
-                decoder,
-                note_origin,
-            };
-            Ok((blocks, parser))
-        };
+        let open = Parser::open(piece, files);
         if threads > 0 {
             return Ok(Self::Ahead {
                 queue: read_ahead(open, threads)?,

@@ -27,6 +27,9 @@ pub struct Context<'a> {
     pub(crate) paths: &'a RefCell<JobPaths>,
     /// Whether any `read` so far has an input that never ends.
     pub(crate) has_endless_input: &'a Cell<bool>,
+    /// Whether a step may hold a small table outside of the job's state, as a job can that has
+    /// neither checkpoints nor a stated memory limit.
+    pub(crate) may_hold_tables: bool,
 }
 
 /// The output of a step that has a `name`, by which later steps can refer to the output.
@@ -141,6 +144,13 @@ impl Context<'_> {
     fn unknown_field_error(&self, expression: &Expression, cause: &str) -> Error {
         let text = &expression.text;
         let is_bare_field = expression.bare_path.is_some();
+        if let Some(syntax_error) = expression
+            .syntax_error
+            .as_deref()
+            .filter(|_| !suggests_a_name(cause))
+        {
+            return self.locate_at_value(text, invalid_job(syntax_error));
+        }
         let mut error = invalid_job(cause);
         if !suggests_a_name(cause) {
             if !is_bare_field && text.contains("==") {
@@ -176,12 +186,20 @@ impl Context<'_> {
 /// Marks the fields that an expression reads as used. Fails at the first field that `schema` lacks.
 fn use_fields_of(expression: &Expression, schema: &RowSchema) -> Result<(), String> {
     for path in &expression.required_paths {
-        schema.use_field(path)?;
+        let used = schema.use_field(path, false);
+        // The whole text may be the name of a field, such as `net-total`.
+        if expression.bare_path.is_none()
+            && schema.has_field_named(&expression.text)
+            && used.is_err()
+        {
+            return Ok(());
+        }
+        used?;
     }
     for path in &expression.optional_paths {
         // An optional field, which is one within `has` or `coalesce`, may be absent, so it is an
         // error only if it looks like a misspelling.
-        if let Err(cause) = schema.use_field(path)
+        if let Err(cause) = schema.use_field(path, true)
             && suggests_a_name(&cause)
         {
             return Err(cause);

@@ -44,6 +44,31 @@ pub(crate) fn unknown_name<'a>(
     format!("there is no {kind} `{name}`; {hint}")
 }
 
+/// Returns the known name that `name` is most likely a misspelling of: one that differs only in
+/// letter case, or by one changed, added, removed or swapped letter. Short names and names that
+/// differ in a digit, as `line1` and `line2` do, are often different on purpose.
+pub(crate) fn likely_misspelling<'a>(
+    name: &str,
+    known: impl IntoIterator<Item = &'a String>,
+) -> Option<&'a str> {
+    let digits = |name: &str| {
+        name.chars()
+            .filter(char::is_ascii_digit)
+            .collect::<String>()
+    };
+    let max_edits = if name.len() > 4 && name.len() <= MAX_COMPARED_CHARS {
+        1
+    } else {
+        0
+    };
+    let is_alike = |other: &&String| {
+        other.len().abs_diff(name.len()) <= 1
+            && digits(other) == digits(name)
+            && strsim::damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase()) <= max_edits
+    };
+    known.into_iter().find(is_alike).map(String::as_str)
+}
+
 /// Returns whether a message about an unknown name ends with "did you mean …?".
 pub(crate) fn suggests_a_name(message: &str) -> bool {
     message.ends_with('?')

@@ -18,7 +18,7 @@ use crate::paths::JobPaths;
 use crate::reading::FieldLookup;
 use crate::rows::Rows;
 use crate::step::{BuildMode, Step};
-use crate::unused_window::find_unused_window;
+use crate::step_links::{find_unused_window, first_filters};
 use crate::yaml::{Content, Document, Node};
 
 /// The most steps that a job file may have.
@@ -36,6 +36,8 @@ const MAX_STEPS: usize = 200;
 pub struct JobFile {
     pub(crate) document: Document,
     pub(crate) steps: Vec<Step>,
+    /// The value for [`Context::may_hold_tables`].
+    may_hold_tables: Cell<bool>,
 }
 
 /// A composite transform for one step of the job file. The pipeline steps that `add_steps` adds
@@ -106,7 +108,14 @@ impl JobFile {
                 .error_at(step.node.line, "no step below this `window` groups rows")
                 .help("put the `window` above the `combine`"));
         }
-        Ok(Self { document, steps })
+        for index in 0..steps.len() {
+            steps[index].first_filters = first_filters(&document, &steps, index);
+        }
+        Ok(Self {
+            document,
+            steps,
+            may_hold_tables: Cell::new(false),
+        })
     }
 
     /// Builds and validates the job's pipeline. This reads the header or schema of each input, to
@@ -128,6 +137,9 @@ impl JobFile {
             options.job_name = file_stem.map(|stem| stem.to_string_lossy().into());
         }
         if !options.placement()?.is_cluster() {
+            self.may_hold_tables.set(
+                options.checkpoints.checkpoint_dir.is_none() && options.memory_limit.is_none(),
+            );
             return self.pipeline();
         }
         if let Some(payload) = worker_payload() {
@@ -178,6 +190,7 @@ impl JobFile {
                 named_outputs: &named_outputs,
                 paths: &paths,
                 has_endless_input: &has_endless_input,
+                may_hold_tables: self.may_hold_tables.get(),
             };
             let composite = Nested {
                 name: step.name(),

@@ -21,10 +21,10 @@ mod row_schema;
 mod rows;
 mod script;
 mod step;
+mod step_links;
 mod steps;
 mod stored;
 mod table;
-mod unused_window;
 mod value;
 mod yaml;
 

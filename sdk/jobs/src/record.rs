@@ -4,7 +4,6 @@
 
 use std::fmt;
 
-use compact_str::CompactString;
 use panewise::io::{DeclaredValue, LocalText, Locale, TextType, TypedText};
 use rust_decimal::Decimal;
 use serde::de::{Deserialize, Deserializer, EnumAccess, MapAccess, SeqAccess, Visitor};
@@ -47,10 +46,10 @@ impl Serialize for Record {
 /// order of day and month, and the time zone). A decimal is text of the type `Number`.
 #[cfg(any(feature = "avro", feature = "postgres"))]
 #[derive(Clone)]
-pub(crate) struct TableRow<R = Row>(pub(crate) R);
+pub(crate) struct TypedRecord<R = Row>(pub(crate) R);
 
 #[cfg(any(feature = "avro", feature = "postgres"))]
-impl<R: std::borrow::Borrow<Row>> Serialize for TableRow<R> {
+impl<R: std::borrow::Borrow<Row>> Serialize for TypedRecord<R> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let style = OutputStyle {
             decimals: Decimals::Text,
@@ -64,7 +63,7 @@ impl<R: std::borrow::Borrow<Row>> Serialize for TableRow<R> {
 #[derive(Clone, Copy)]
 pub(crate) struct OutputStyle {
     decimals: Decimals,
-    /// Whether the row is a `TableRow`.
+    /// Whether the row is a `TypedRecord`.
     is_for_table: bool,
 }
 
@@ -211,10 +210,7 @@ impl<'de> Visitor<'de> for InputValueVisitor {
             |text: String, text_type| Value::Text(text.into(), Locale::default(), text_type);
         Ok(InputValue(match DeclaredValue::from_enum(declared)? {
             DeclaredValue::Text(text, text_type) => typed(text, text_type),
-            DeclaredValue::JsonNumber(text) => match exact_decimal(&text) {
-                Some(number) => number.into(),
-                None => typed(text, TextType::Number),
-            },
+            DeclaredValue::JsonNumber(text) => crate::json::number_of(&text),
         }))
     }
 
@@ -235,7 +231,7 @@ impl<'de> Visitor<'de> for InputValueVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<InputValue, A::Error> {
-        let row = ANY_ROW_VISITOR.visit_map(fields)?;
+        let row = RowVisitor.visit_map(fields)?;
         Ok(InputValue(row.into()))
     }
 }
@@ -246,27 +242,10 @@ impl<'de> Deserialize<'de> for InputValue {
     }
 }
 
-/// Returns a JSON number as a decimal, if a decimal holds all of its digits.
-fn exact_decimal(number: &str) -> Option<Decimal> {
-    let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
-    let mantissa = Decimal::from_str_exact(mantissa).ok()?;
-    let scale = i64::from(mantissa.scale()) - i64::from(exponent.parse::<i32>().ok()?);
-    let factor = 10_i128.checked_pow(u32::try_from(-scale).unwrap_or(0))?;
-    let digits = mantissa.mantissa().checked_mul(factor)?;
-    Decimal::try_from_i128_with_scale(digits, u32::try_from(scale).unwrap_or(0)).ok()
-}
+/// A visitor that reads a map as a row.
+struct RowVisitor;
 
-/// A visitor that reads a map as a row. Each field is deserialized as a `V`, and then converted.
-struct RowVisitor<V> {
-    to_value: fn(V) -> Value,
-}
-
-/// The visitor for a row whose fields may have any type.
-const ANY_ROW_VISITOR: RowVisitor<InputValue> = RowVisitor {
-    to_value: |InputValue(value)| value,
-};
-
-impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
+impl<'de> Visitor<'de> for RowVisitor {
     type Value = Row;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -275,8 +254,8 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Row, A::Error> {
         let mut fields = Vec::with_capacity(8);
-        while let Some((name, value)) = entries.next_entry()? {
-            fields.push((name, (self.to_value)(value)));
+        while let Some((name, InputValue(value))) = entries.next_entry()? {
+            fields.push((name, value));
         }
         Ok(Row {
             fields,
@@ -287,23 +266,11 @@ impl<'de, V: Deserialize<'de>> Visitor<'de> for RowVisitor<V> {
 
 impl<'de> Deserialize<'de> for Record {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let row = deserializer.deserialize_map(ANY_ROW_VISITOR)?;
+        let row = deserializer.deserialize_map(RowVisitor)?;
         Ok(Self {
             row,
             decimals: Decimals::Float,
         })
-    }
-}
-
-/// A row whose fields are all read as text, so that `1.50` and `00123` keep their spelling.
-pub(crate) struct TextRow(pub(crate) Row);
-
-impl<'de> Deserialize<'de> for TextRow {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let visitor = RowVisitor::<CompactString> {
-            to_value: Value::from,
-        };
-        deserializer.deserialize_map(visitor).map(Self)
     }
 }
 

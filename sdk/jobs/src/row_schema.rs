@@ -30,6 +30,10 @@ const MAX_FLATTENED_SCHEMAS: usize = 64;
 pub(crate) struct FieldUsage {
     /// The names of the used top-level fields, in order of first use.
     pub(crate) fields: RefCell<Vec<String>>,
+    /// The names among `fields` that are only read where a row may lack them.
+    pub(crate) optional_fields: RefCell<Vec<String>>,
+    /// The texts of expressions that could each be the name of a field, as `net-total` could.
+    pub(crate) possible_names: RefCell<Vec<String>>,
     /// Whether some step writes or stores the source's rows with all of their fields.
     pub(crate) uses_whole_rows: Cell<bool>,
 }
@@ -214,6 +218,12 @@ impl RowSchema {
         }
     }
 
+    /// Returns the names of the fields that are known to exist.
+    #[cfg(feature = "parquet")]
+    pub(crate) fn field_names(&self) -> Vec<String> {
+        self.known.iter().map(|field| field.name.clone()).collect()
+    }
+
     /// Returns the columns that the rows have in CSV, where the field `outer.inner` is named
     /// `outer_inner`. Returns `None` if the schema is not closed.
     pub(crate) fn csv_columns(&self) -> Option<Vec<String>> {
@@ -231,29 +241,58 @@ impl RowSchema {
     }
 
     /// Records that a step uses the field at `path`. Fails with a message if the field is known not
-    /// to exist.
-    pub(crate) fn use_field(&self, path: &[String]) -> Result<(), String> {
+    /// to exist. `is_optional` is whether a row may lack the field.
+    pub(crate) fn use_field(&self, path: &[String], is_optional: bool) -> Result<(), String> {
         let Some((name, rest)) = path.split_first() else {
+            self.use_all_fields();
             return Ok(());
         };
         if let Some(nested) = self.nested(name) {
-            return nested.use_field(rest);
+            return nested.use_field(rest, is_optional);
         }
         match &self.others {
             OtherFields::None => return Err(self.unknown_field_message(name)),
             OtherFields::CommonTo(schemas) => {
                 for schema in schemas.iter() {
-                    schema.use_field(path)?;
+                    schema.use_field(path, is_optional)?;
                 }
             }
             OtherFields::Any(usage) => {
                 let mut fields = usage.fields.borrow_mut();
+                let mut optional_fields = usage.optional_fields.borrow_mut();
+                if !is_optional {
+                    optional_fields.retain(|other| other != name);
+                }
                 if !fields.contains(name) {
                     fields.push(name.clone());
+                    optional_fields.extend(is_optional.then(|| name.clone()));
                 }
             }
         }
         Ok(())
+    }
+
+    /// Returns whether the rows are known to have a field that is named `text`. If that is not known
+    /// yet, the source is told to keep any such field.
+    pub(crate) fn has_field_named(&self, text: &str) -> bool {
+        match &self.others {
+            _ if self.nested(text).is_some() => true,
+            OtherFields::None => false,
+            OtherFields::CommonTo(schemas) => {
+                schemas
+                    .iter()
+                    .filter(|schema| !schema.has_field_named(text))
+                    .count()
+                    == 0
+            }
+            OtherFields::Any(usage) => {
+                let mut names = usage.possible_names.borrow_mut();
+                if !names.iter().any(|name| name == text) {
+                    names.push(text.into());
+                }
+                false
+            }
+        }
     }
 
     /// Returns the message for a field that does not exist. If a join has nested a field of that
@@ -276,6 +315,9 @@ impl RowSchema {
 
     /// Records that a step uses the rows with all of their fields.
     pub(crate) fn use_all_fields(&self) {
+        for field in &self.known {
+            field.nested.use_all_fields();
+        }
         match &self.others {
             OtherFields::None => {}
             OtherFields::Any(usage) => usage.uses_whole_rows.set(true),
@@ -308,6 +350,10 @@ struct PaddedField {
 }
 
 impl NullPadding {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.fields.is_empty()
+    }
+
     /// Pads `row` in place.
     pub(crate) fn apply(&self, row: &mut Row) {
         for field in &self.fields {

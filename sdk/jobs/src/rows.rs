@@ -42,33 +42,52 @@ pub(crate) struct PlainInput {
 
 /// Replaces each run of rows that share a batch with the batch that `convert` gives, which must have
 /// as many rows.
-fn map_runs(input: Batch<TableRow>, convert: impl Fn(&Selection<'_>) -> Result<RowBatch>) -> Result<Batch<TableRow>> {
+fn map_runs(
+    input: Batch<TableRow>,
+    convert: impl Fn(&Selection<'_>) -> Result<RowBatch>,
+) -> Result<Batch<TableRow>> {
     let mut values = Vec::with_capacity(input.values.len());
     for rows in Selection::runs(&input.values) {
         values.extend(convert(&rows)?.into_rows());
     }
-    Ok(Batch { values, columns: input.columns })
+    Ok(Batch {
+        values,
+        columns: input.columns,
+    })
 }
 
 /// Returns a row in the form in which a step may keep it in state.
 pub(crate) fn stored_row(row: &TableRow, revision: &StateRevision) -> Row {
     let row = row.batch().row(row.index());
-    if is_first_revision(revision) { row.map_values(Value::to_first_revision) } else { row }
+    if is_first_revision(revision) {
+        row.map_values(Value::to_first_revision)
+    } else {
+        row
+    }
 }
 
 /// Converts rows that are paired with the keys of their `combine` to a table.
 fn from_keyed(keyed: PCollection<(Value, Row)>) -> PCollection<TableRow> {
     keyed.map_batches("to_table", Mapping::Values, |Batch { values, columns }| {
         let (keys, rows): (Vec<_>, Vec<_>) = values.into_iter().unzip();
-        let batch = RowBatch { keys: Some(Column::Values(keys.into())), ..RowBatch::from_rows(rows) };
-        Ok(Batch { values: batch.into_rows().collect(), columns })
+        let batch = RowBatch {
+            keys: Some(Column::Values(keys.into())),
+            ..RowBatch::from_rows(rows)
+        };
+        Ok(Batch {
+            values: batch.into_rows().collect(),
+            columns,
+        })
     })
 }
 
 /// Converts rows that have no key to a table.
 pub(crate) fn to_table(rows: PCollection<Row>) -> PCollection<TableRow> {
     rows.map_batches("to_table", Mapping::Any, |Batch { values, columns }| {
-        Ok(Batch { values: RowBatch::from_rows(values).into_rows().collect(), columns })
+        Ok(Batch {
+            values: RowBatch::from_rows(values).into_rows().collect(),
+            columns,
+        })
     })
 }
 
@@ -96,29 +115,67 @@ impl From<PCollection<Row>> for Rows {
 impl Rows {
     /// Wraps a collection whose rows have no grouping key.
     pub(crate) fn new(table: PCollection<TableRow>, schema: RowSchema) -> Self {
-        Self { table, key_names: Vec::new(), schema, window_status: WindowStatus::Normal, window_zone: None, plain_input: None }
+        Self {
+            table,
+            key_names: Vec::new(),
+            schema,
+            window_status: WindowStatus::Normal,
+            window_zone: None,
+            plain_input: None,
+        }
     }
 
     /// Adds a step that replaces each run of rows with the batch that `convert` gives, which must
     /// have as many rows, and the same keys.
-    pub(crate) fn map_columns(self, name: &str, convert: impl Fn(&Selection<'_>) -> Result<RowBatch> + Send + Sync + 'static) -> Self {
-        Self { table: self.table.map_batches(name, Mapping::Values, move |input| map_runs(input, &convert)), ..self }
+    pub(crate) fn map_columns(
+        self,
+        name: &str,
+        convert: impl Fn(&Selection<'_>) -> Result<RowBatch> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            table: self.table.map_batches(name, Mapping::Values, move |input| {
+                map_runs(input, &convert)
+            }),
+            ..self
+        }
     }
 
     /// Applies transforms to the result of [`Self::into_keyed`]. They may keep the rows in state.
-    pub(crate) fn map_keyed(self, apply: impl FnOnce(PCollection<(Value, Row)>) -> PCollection<(Value, Row)>) -> Self {
-        let Self { table, key_names, schema, window_status, window_zone, .. } = self;
+    pub(crate) fn map_keyed(
+        self,
+        apply: impl FnOnce(PCollection<(Value, Row)>) -> PCollection<(Value, Row)>,
+    ) -> Self {
+        let Self {
+            table,
+            key_names,
+            schema,
+            window_status,
+            window_zone,
+            ..
+        } = self;
         let keyed = Self::new(table, RowSchema::default()).into_keyed();
-        Self { table: from_keyed(apply(keyed)), key_names, schema, window_status, window_zone, plain_input: None }
+        Self {
+            table: from_keyed(apply(keyed)),
+            key_names,
+            schema,
+            window_status,
+            window_zone,
+            plain_input: None,
+        }
     }
 
     /// Returns each row with the key of the `combine` that produced it, or with null.
     pub(crate) fn into_keyed(self) -> PCollection<(Value, Row)> {
         let revision = self.table.pipeline().state_revision();
-        self.table.map_batches("to_rows", Mapping::Values, move |input| {
-            let pair = |row: &TableRow| (row.batch().key(row.index()), stored_row(row, &revision));
-            Ok(Batch { values: input.values.iter().map(pair).collect(), columns: input.columns })
-        })
+        self.table
+            .map_batches("to_rows", Mapping::Values, move |input| {
+                let pair =
+                    |row: &TableRow| (row.batch().key(row.index()), stored_row(row, &revision));
+                Ok(Batch {
+                    values: input.values.iter().map(pair).collect(),
+                    columns: input.columns,
+                })
+            })
     }
 
     /// Fails if a join has removed the rows' windows. A step that groups by window calls this.
@@ -152,7 +209,10 @@ impl Rows {
             for row in 0..rows.len() {
                 changed.push(change(rows.row(row).to_row()).map_err(Into::into)?);
             }
-            Ok(RowBatch { keys: rows.without_fields().keys, ..RowBatch::from_rows(changed) })
+            Ok(RowBatch {
+                keys: rows.without_fields().keys,
+                ..RowBatch::from_rows(changed)
+            })
         })
     }
 
@@ -173,7 +233,7 @@ impl Rows {
             NullPadding::default()
         };
         self.table.map(move |row| {
- let mut row = row.batch().row(row.index());
+            let mut row = row.batch().row(row.index());
             padding.apply(&mut row);
             Record { row, decimals }
         })

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::connectors::missing_feature;
 use crate::context::Context;
 use crate::errors::invalid_job;
+use crate::expression::Expression;
 use crate::reading::{DeclaredFields, FieldLookup, Input, ReadSettings};
 use crate::row_schema::{FieldUsage, RowSchema};
 use crate::rows::Rows;
@@ -54,6 +55,8 @@ pub(crate) struct Step {
     /// The field names that the step's source declares in a header or a schema. Only a `read` sets
     /// them.
     pub(crate) declared_fields: DeclaredFields,
+    /// For a `read`, the conditions of the `filter` steps that all of its rows go to first.
+    pub(crate) first_filters: Vec<Expression>,
 }
 
 /// The keys that connect a step to other steps.
@@ -200,6 +203,7 @@ impl Step {
             links: document.decode(&node.only(Links::KEYS))?,
             action,
             declared_fields: DeclaredFields::new(),
+            first_filters: Vec::new(),
         })
     }
 
@@ -243,6 +247,8 @@ impl Step {
                 declared_fields: &self.declared_fields,
                 lookup,
                 schema: RowSchema::open(usage),
+                filters: &self.first_filters,
+                bytes: None,
             }),
             (Action::Window(window), _) => window.apply(input()?),
             (Action::Transform(transform), _) => transform.apply(input()?, context),

@@ -62,7 +62,7 @@ impl Serialize for Value {
             }
             Self::Float(bits) => Tagged::Float(*bits),
             Self::Time(time, None) => Tagged::Time(*time),
-Self::Time(time, Some(zone)) => Tagged::ZonedTime(*time, *zone),
+            Self::Time(time, Some(zone)) => Tagged::ZonedTime(*time, *zone),
             Self::Duration(micros) => Tagged::Duration(*micros),
             Self::Map(row) => Tagged::Map(Arc::clone(row)),
         };
@@ -113,7 +113,7 @@ impl<'de> Visitor<'de> for StoredValueVisitor {
             Tagged::Text(text, locale) => Value::Text(text, locale, TextType::Plain),
             Tagged::Typed(text, locale, text_type) => Value::Text(text, locale, text_type),
             Tagged::Time(time) => time.into(),
-Tagged::ZonedTime(time, zone) => Value::Time(time, Some(zone)),
+            Tagged::ZonedTime(time, zone) => Value::Time(time, Some(zone)),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),
         };

@@ -123,3 +123,14 @@ fn key_and_value(entry: &Field) -> Option<(&Field, &Field)> {
         _ => None,
     }
 }
+
+/// Converts a batch to a schema. Fails unless every value is unchanged.
+pub fn cast_exactly(
+    batch: &arrow_array::RecordBatch,
+    schema: Schema,
+) -> Result<arrow_array::RecordBatch> {
+    cast_batch(batch, &schema.into(), Rounding::Never).map_err(|misfit| {
+        Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))
+            .help("change the value, or the column with `schema`")
+    })
+}

@@ -208,7 +208,9 @@ impl Spelling {
         match self.zone {
             Some(Zone(zone)) if !text.ends_with('Z') => {
                 let local = as_if_utc.to_chrono()?.naive_utc();
-                zone.from_local_datetime(&local).single().map(Timestamp::from)
+                zone.from_local_datetime(&local)
+                    .single()
+                    .map(Timestamp::from)
             }
             _ => Some(as_if_utc),
         }

@@ -3,17 +3,17 @@
 
 use std::path::PathBuf;
 
+use panewise::batch::{Batch, Mapping};
 use panewise::io::{Files, Parts};
 use panewise::sink::Sink;
-use panewise::{Element, Error, Result};
+use panewise::{Element, Result};
 
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::record::{Decimals, Record};
-use crate::rows::Rows;
+use crate::rows::{Rows, to_table};
+use crate::table::{RowBatch, Selection, TableRow};
 use crate::value::Value;
-use crate::value::row::Row;
 
 /// The way in which a `write` divides its rows among files.
 pub(super) struct FileLayout<'a> {
@@ -38,28 +38,47 @@ macro_rules! layout_of {
 }
 pub(super) use layout_of;
 
-/// Returns the values of a row's partition folders, and removes the fields that have their names.
-fn take_partition(row: &mut Row, partition_by: &NamedFields<Expression>) -> Result<Vec<String>> {
+/// Pairs each row with the values of its partition folders, and removes the fields that have the
+/// folders' names.
+fn take_partitions(
+    rows: &Selection<'_>,
+    partition_by: &NamedFields<Expression>,
+) -> Result<impl Iterator<Item = (Vec<String>, TableRow)> + use<>> {
     let folder_value = |value: Value| match value {
         Value::List(_) | Value::Map(_) => Err("a list or a map cannot name a folder".to_owned()),
         _ => Ok(value.text().into_owned()),
     };
-    let values = partition_by
-        .definitions()
-        .map(|expression| expression.evaluate_as(row, folder_value))
-        .collect::<Result<_>>()?;
-    row.fields
-        .retain(|(field, _)| !partition_by.names().any(|name| field == name));
-    if row.fields.is_empty() {
+    let mut folders = vec![Vec::new(); rows.len()];
+    for expression in partition_by.definitions() {
+        let column = expression.column(rows)?;
+        for (row, values) in folders.iter_mut().enumerate() {
+            values.push(expression.convert(rows, &column, row, folder_value)?);
+        }
+    }
+    let is_kept = |field: &str| !partition_by.names().any(|name| field == name);
+    let mut batch = rows.to_batch();
+    let mut has_empty_row = false;
+    if batch.records.is_some() {
+        batch = RowBatch::from_rows((0..batch.len).map(|index| {
+            let mut row = batch.row(index);
+            row.fields.retain(|(field, _)| is_kept(field));
+            has_empty_row |= row.fields.is_empty();
+            row
+        }));
+    } else {
+        batch.columns.retain(|(field, _)| is_kept(field));
+        has_empty_row = batch.columns.is_empty();
+    }
+    if has_empty_row {
         return Err(invalid_job("`partition_by` leaves a row no field to write")
             .help("partition by fewer fields, or by a copy, as in `{NAME: FIELD}`"));
     }
-    Ok(values)
+    Ok(folders.into_iter().zip(batch.into_rows()))
 }
 
 impl FileLayout<'_> {
     /// Returns whether the output is a folder.
-    fn is_folder(&self) -> bool {
+    pub(super) fn is_folder(&self) -> bool {
         self.parts || self.per_window || !self.partition_by.is_empty()
     }
 
@@ -84,20 +103,19 @@ impl FileLayout<'_> {
         self.partition_by.names().any(|name| name == field)
     }
 
-    /// Writes the rows. `convert` turns a record without its partition fields into what the format
+    /// Writes the rows. `convert` turns a row without its partition fields into what the format
     /// takes.
     pub(super) fn write<F, T: Element>(
         &self,
         rows: Rows,
-        decimals: Decimals,
         files: Files<F, T>,
-        convert: impl Fn(Record) -> Result<T> + Send + Sync + 'static,
+        convert: impl Fn(TableRow) -> Result<T> + Send + Sync + 'static,
     ) where
         Files<F, T>: Sink<T>,
         Parts<F, T>: Sink<T>,
         Parts<F, T, (Vec<String>, T)>: Sink<(Vec<String>, T)>,
     {
-        let mut records = rows.into_records(decimals);
+        let mut records = rows.table;
         if !self.is_folder() {
             records.try_map(convert).write(files);
             return;
@@ -108,21 +126,26 @@ impl FileLayout<'_> {
         }
         if self.per_window {
             parts = parts.with_window_files(records.info().strategy.lateness);
-            // Rows are sent to the one writer, because a serialized record loses its types.
-            let rows = records.map(|record| record.row);
-            records = rows
-                .reshuffle_locally()
-                .parallelism(1)
-                .map(move |row| Record { row, decimals });
+            // The rows go to the one writer, in a form that can cross between processes.
+            let rows = records.map(|row| row.batch().row(row.index()));
+            records = to_table(rows.reshuffle_locally().parallelism(1));
         }
         if self.partition_by.is_empty() {
             records.try_map(convert).write(parts);
             return;
         }
         let partition_by = self.partition_by.clone();
-        let keyed = records.try_map(move |mut record| {
-            let values = take_partition(&mut record.row, &partition_by)?;
-            Ok::<_, Error>((values, convert(record)?))
+        let keyed = records.map_batches("partition", Mapping::Any, move |input| {
+            let mut values = Vec::with_capacity(input.values.len());
+            for rows in Selection::runs(&input.values) {
+                for (folders, row) in take_partitions(&rows, &partition_by)? {
+                    values.push((folders, convert(row)?));
+                }
+            }
+            Ok(Batch {
+                values,
+                columns: input.columns,
+            })
         });
         keyed.write(parts.partition_by_key(self.partition_by.names()));
     }

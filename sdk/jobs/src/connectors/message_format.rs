@@ -1,14 +1,18 @@
 //! The `format` option of Kafka, MQTT, AMQP and TCP, which says how a message encodes a row.
 
+use std::sync::Arc;
+
 use panewise::Result;
 use panewise::io::codec::{self, Decode, Encode};
 use serde::Deserialize;
 
-use super::files::text_of_only_field;
+use super::file_output::text_of_only_field;
+use crate::json;
 use crate::reading::line_row;
 #[cfg(feature = "avro")]
-use crate::record::TableRow;
+use crate::record::TypedRecord;
 use crate::record::{Decimals, Record};
+use crate::value::Value;
 
 /// The value of the `format` option.
 #[derive(Clone, Default, Deserialize)]
@@ -66,7 +70,14 @@ impl MessageFormat {
 impl Decode<Record> for MessageCodec {
     fn decode(&self, topic: &str, bytes: &[u8]) -> Result<Record> {
         match self {
-            Self::Json => codec::Json.decode(topic, bytes),
+            Self::Json => match str::from_utf8(bytes).ok().and_then(json::parse) {
+                Some(Value::Map(row)) => Ok(Record {
+                    row: Arc::unwrap_or_clone(row),
+                    decimals: Decimals::Json,
+                }),
+                // The codec says what is wrong with the message.
+                _ => codec::Json.decode(topic, bytes),
+            },
             Self::Text => {
                 let text: String = codec::Utf8.decode(topic, bytes)?;
                 Ok(Record {
@@ -86,7 +97,7 @@ impl Encode<Record> for MessageCodec {
             Self::Json => codec::Json.encode(topic, record, bytes),
             Self::Text => codec::Utf8.encode(topic, &text_of_only_field(&record.row)?, bytes),
             #[cfg(feature = "avro")]
-            Self::Avro(avro) => avro.encode(topic, &TableRow(&record.row), bytes),
+            Self::Avro(avro) => avro.encode(topic, &TypedRecord(&record.row), bytes),
         }
     }
 

@@ -2,9 +2,12 @@
 
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 mod brokers;
+mod csv_input;
+mod csv_output;
+mod file_input;
 mod file_layout;
-mod files;
-mod json_array;
+mod file_output;
+mod json_input;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
@@ -13,6 +16,7 @@ mod message_format;
 mod parquet;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod text_input;
 
 /// Returns the Cargo feature that a built-in `type` needs, if this build lacks that feature.
 pub(crate) fn missing_feature(type_name: &str) -> Option<&'static str> {

@@ -4,20 +4,23 @@
 //! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
 //! another, while the job runs.
 
-use panewise::io::LocalMeaning;
-use panewise::io::parquet::{ParquetSink, ParquetSource};
+use panewise::io::Locale;
+use panewise::io::parquet::{ParquetBatch, ParquetBatchSink, ParquetBatches};
 use panewise::{Error, Result};
 use serde::Deserialize;
 
+use super::file_input::text_bytes;
 use super::file_layout::layout_of;
 use crate::context::Context;
 use crate::expression::{Expression, NamedFields};
-use crate::reading::Input;
-use crate::record::{Decimals, Record};
+use crate::reading::{Input, TextOptions};
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
-use crate::value::Value;
-use crate::value::row::Row;
+use crate::table::from_arrow::unsupported_type;
+use crate::table::to_arrow::{ArrowTarget, to_record_batch};
+use crate::table::{Column, Origins, RowBatch};
+use crate::value::key::is_first_revision;
+use crate::value::row::RowOrigin;
 
 /// The options for reading Parquet.
 #[derive(Deserialize)]
@@ -27,10 +30,64 @@ struct ParquetInput {
 
 #[typetag::deserialize(name = "parquet")]
 impl Reader for ParquetInput {
-    fn read(&self, input: Input<'_>) -> Result<Rows> {
+    fn read(&self, mut input: Input<'_>) -> Result<Rows> {
         let path = input.context.pattern(&self.path);
-        input.read(ParquetSource::<Record>::new(path))
+        input.bytes = text_bytes(&path);
+        let options = input.settings.text_options();
+        let revision = input.pipeline.state_revision();
+        let convert = move |batch| to_row_batch(batch, &options, is_first_revision(&revision));
+        let mut source =
+            ParquetBatches::new(path, convert).partition_filter(input.partition_filter());
+        if let Some(names) = input.columns_to_read() {
+            source = source.columns(names);
+        }
+        input.read_table(source)
     }
+}
+
+fn to_row_batch(
+    batch: ParquetBatch,
+    options: &TextOptions,
+    is_first_revision: bool,
+) -> Result<RowBatch> {
+    let ParquetBatch {
+        data,
+        path,
+        first_row,
+    } = batch;
+    let len = data.num_rows();
+    let mut columns = Vec::new();
+    for (field, array) in data.schema_ref().fields().iter().zip(data.columns()) {
+        if let Some(data_type) = unsupported_type(array.data_type()) {
+            let cause = format!(
+                "{}: the column `{}` has values of the type {data_type}",
+                path.display(),
+                field.name()
+            );
+            return Err(Error::failed(cause).help("`select` the other columns"));
+        }
+        let mut column = Column::from_arrow(field, array, options.locale);
+        // Under revision 0 of the state, a date or a local time was an instant in UTC, and the stored
+        // keys have that form.
+        if is_first_revision
+            && array.data_type().is_temporal()
+            && let Some((micros, _)) =
+                Column::from_arrow(field, array, Locale::default()).to_times(len)
+        {
+            column = Column::Times(micros, None);
+        }
+        columns.push((field.name().into(), options.without_missing(column, len)));
+    }
+    let origins = Origins {
+        first: RowOrigin::Row(path, first_row),
+        offsets: None,
+    };
+    Ok(RowBatch {
+        len,
+        columns,
+        origins: Some(origins),
+        ..RowBatch::default()
+    })
 }
 
 /// The options for writing Parquet.
@@ -44,8 +101,9 @@ struct ParquetOutput {
     partition_by: NamedFields<Expression>,
     #[serde(default)]
     per_window: bool,
-    /// The schema of the files, in Parquet's own notation, `message NAME { … }`.
-    schema: String,
+    /// The schema of the files, in Parquet's own notation, `message NAME { … }`. By default, the
+    /// schema follows from the values.
+    schema: Option<String>,
 }
 
 #[typetag::deserialize(name = "parquet")]
@@ -53,38 +111,18 @@ impl Writer for ParquetOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
         let layout = layout_of!(self);
         let path = layout.output(&self.path, &rows, context)?;
-        let files = ParquetSink::new(path).schema(&self.schema);
-        let typed_columns = files.typed_columns();
-        layout.write(rows, Decimals::Float, files, move |record| {
-            for (field_path, holds_times) in &typed_columns {
-                check_not_misread(&record.row, field_path, *holds_times)?;
-            }
-            Ok(record)
-        });
-        Ok(())
-    }
-}
-
-/// Fails if a column of timestamps, dates or decimals would misread the field at `field_path`. That
-/// happens to text whose meaning depends on the locale of its input (the decimal separator, the
-/// order of day and month, or the time zone), such as `1,5`, since the column knows no locale. A
-/// time zone matters only if the column `holds_times`.
-fn check_not_misread(row: &Row, field_path: &[String], holds_times: bool) -> Result<()> {
-    let Some((name, nested_path)) = field_path.split_first() else {
-        return Ok(());
-    };
-    let Some(value) = row.get(name) else {
-        return Ok(());
-    };
-    if let Value::Map(nested_row) = value {
-        return check_not_misread(nested_row, nested_path, holds_times);
-    }
-    match value.local_meaning() {
-        Some(meaning) if holds_times || meaning != LocalMeaning::Zone => {
-            let (cause, remedy) = meaning.cause_and_remedy();
-            let cause = format!("{} in `{name}` {cause}", value.quoted());
-            Err(Error::refused("value_would_change", cause).help(remedy))
+        let mut names = rows.schema.field_names();
+        names.retain(|name| !layout.leaves_out(name));
+        let target = ArrowTarget {
+            has_schema: self.schema.is_some(),
+            is_one_of_many: layout.is_folder(),
+            names,
+        };
+        let mut files = ParquetBatchSink::new(path, move |rows| to_record_batch(rows, &target));
+        if let Some(schema) = &self.schema {
+            files = files.schema(schema);
         }
-        _ => Ok(()),
+        layout.write(rows, files, Ok);
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::context::Context;
 use crate::reading::Input;
-use crate::record::{Decimals, Record, TableRow};
+use crate::record::{Decimals, Record, TypedRecord};
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 
@@ -71,8 +71,8 @@ impl TableOutput {
     fn write_upserts(&self, rows: Rows) {
         let key_names = rows.key_names.clone();
         let upserts = rows.into_keyed().upserts().map(move |upsert| Upsert {
-            key: TableRow(upsert.value.key_fields(&key_names, &upsert.key)),
-            value: TableRow(upsert.value.without_key_and_window(&key_names)),
+            key: TypedRecord(upsert.value.key_fields(&key_names, &upsert.key)),
+            value: TypedRecord(upsert.value.without_key_and_window(&key_names)),
             window: upsert.window,
             delete: upsert.delete,
         });
@@ -86,7 +86,7 @@ impl TableOutput {
     fn write_inserts(&self, rows: Rows) {
         let table_rows = rows
             .into_records(Decimals::Text)
-            .map(|record| TableRow(record.row));
+            .map(|record| TypedRecord(record.row));
         let mut sink = PostgresSink::new(&self.url, &self.table);
         if let Some(id) = &self.id {
             sink = sink.id(id);

@@ -24,7 +24,10 @@ pub(super) struct ColumnFrame<'a> {
 
 impl<'a> ColumnFrame<'a> {
     pub(super) fn new(rows: &'a Selection<'a>) -> Self {
-        Self { rows, allows_missing: false }
+        Self {
+            rows,
+            allows_missing: false,
+        }
     }
 
     pub(super) fn evaluate(self, node: &Node) -> Option<Column> {
@@ -34,32 +37,60 @@ impl<'a> ColumnFrame<'a> {
             Node::Constant(value) => Some(Column::Constant(value.clone())),
             Node::Field(path) => self.field(path).or_else(|| self.each_row(node)),
             Node::Member(parent, name) => self.member(&inner.evaluate(parent)?, name),
-            Node::List(items) => self.apply(&inner.evaluate_all(items)?, |items| Some(Value::List(items.into()))),
+            Node::List(items) => self.apply(&inner.evaluate_all(items)?, |items| {
+                Some(Value::List(items.into()))
+            }),
             Node::Binary(operator, hint, operands) => {
                 let [left, right] = &**operands;
                 let operands = [inner.evaluate(left)?, inner.evaluate(right)?];
-                kernels::binary(*operator, *hint, &operands, len)
-                    .or_else(|| self.apply(&operands, |values| operator.apply(&values[0], &values[1], *hint).ok()))
-            }
-            Node::Conditional(operands) => self.apply(&inner.evaluate_all(&**operands)?, |values| {
-                let is_true = values[0].to_bool().ok()? == Some(true);
-                Some(values[if is_true { 1 } else { 2 }].clone())
-            }),
-            Node::Logical { deciding_value, operands } => kernels::logical(*deciding_value, &inner.evaluate_all(operands)?, len),
-            Node::Coalesce(arguments) => {
-                let optional = Self { allows_missing: true, ..self };
-                self.apply(&optional.evaluate_all(arguments)?, |values| {
-                    Some(values.iter().find(|value| !value.is_empty()).cloned().unwrap_or(Value::Null))
+                kernels::binary(*operator, *hint, &operands, len).or_else(|| {
+                    self.apply(&operands, |values| {
+                        operator.apply(&values[0], &values[1], *hint).ok()
+                    })
                 })
             }
-            Node::Matches(text, pattern) => Some(kernels::test_text(&inner.evaluate(text)?, len, |text| pattern.is_match(text))),
-            Node::Capture(text, pattern) => self.apply(&[inner.evaluate(text)?], |values| Some(pattern.capture(&values[0]))),
+            Node::Conditional(operands) => {
+                self.apply(&inner.evaluate_all(&**operands)?, |values| {
+                    let is_true = values[0].to_bool().ok()? == Some(true);
+                    Some(values[if is_true { 1 } else { 2 }].clone())
+                })
+            }
+            Node::Logical {
+                deciding_value,
+                operands,
+            } => kernels::logical(*deciding_value, &inner.evaluate_all(operands)?, len),
+            Node::Coalesce(arguments) => {
+                let optional = Self {
+                    allows_missing: true,
+                    ..self
+                };
+                self.apply(&optional.evaluate_all(arguments)?, |values| {
+                    Some(
+                        values
+                            .iter()
+                            .find(|value| !value.is_empty())
+                            .cloned()
+                            .unwrap_or(Value::Null),
+                    )
+                })
+            }
+            Node::Matches(text, pattern) => {
+                Some(kernels::test_text(&inner.evaluate(text)?, len, |text| {
+                    pattern.is_match(text)
+                }))
+            }
+            Node::Capture(text, pattern) => self.apply(&[inner.evaluate(text)?], |values| {
+                Some(pattern.capture(&values[0]))
+            }),
             Node::Call(function, arguments) => {
                 let arguments = inner.evaluate_all(arguments)?;
-                kernels::call(function.name, &arguments, len)
-                    .or_else(|| self.apply(&arguments, |values| (function.implementation)(values).ok()))
+                kernels::call(function.name, &arguments, len).or_else(|| {
+                    self.apply(&arguments, |values| (function.implementation)(values).ok())
+                })
             }
-            Node::Has(..) | Node::Map(_) | Node::Comprehension(_) | Node::Local(_) => self.each_row(node),
+            Node::Has(..) | Node::Map(_) | Node::Comprehension(_) | Node::Local(_) => {
+                self.each_row(node)
+            }
         }
     }
 
@@ -69,19 +100,27 @@ impl<'a> ColumnFrame<'a> {
 
     /// Evaluates a node for one row after another.
     fn each_row(self, node: &Node) -> Option<Column> {
-        let values = (0..self.rows.len()).map(|row| Frame::new(self.rows.row(row)).evaluate(node).ok());
+        let values =
+            (0..self.rows.len()).map(|row| Frame::new(self.rows.row(row)).evaluate(node).ok());
         Some(Column::from_values(values.collect::<Option<_>>()?))
     }
 
     /// Applies a function to the values that the columns have in each row.
-    fn apply(self, columns: &[Column], function: impl Fn(&[Value]) -> Option<Value>) -> Option<Column> {
+    fn apply(
+        self,
+        columns: &[Column],
+        function: impl Fn(&[Value]) -> Option<Value>,
+    ) -> Option<Column> {
         let mut arguments: SmallVec<[Value; 3]> = SmallVec::new();
         let mut result_at = |row: usize| {
             arguments.clear();
             arguments.extend(columns.iter().map(|column| column.value(row)));
             function(&arguments)
         };
-        if columns.iter().all(|column| matches!(column, Column::Constant(_))) {
+        if columns
+            .iter()
+            .all(|column| matches!(column, Column::Constant(_)))
+        {
             return result_at(0).map(Column::Constant);
         }
         let mut results = Vec::with_capacity(self.rows.len());
@@ -109,7 +148,9 @@ impl<'a> ColumnFrame<'a> {
     /// Returns the column of a field, unless a row lacks the field and that is an error.
     fn present(self, column: Column) -> Option<Column> {
         match &column {
-            Column::Json(..) if column.nulls().is_some_and(|absent| absent.null_count() > 0) => self.allows_missing.then_some(column),
+            Column::Json(..) if column.nulls().is_some_and(|absent| absent.null_count() > 0) => {
+                self.allows_missing.then_some(column)
+            }
             _ => Some(column),
         }
     }
@@ -117,12 +158,17 @@ impl<'a> ColumnFrame<'a> {
     /// Returns the column of the field `name` within `parent`.
     fn member(self, parent: &Column, name: &str) -> Option<Column> {
         if let Column::Nested(batch, positions) = parent
-            && let Some(column) = batch.column(name).filter(|column| !matches!(column, Column::Json(..)))
+            && let Some(column) = batch
+                .column(name)
+                .filter(|column| !matches!(column, Column::Json(..)))
         {
             return Some(column.take(positions));
         }
         self.apply(std::slice::from_ref(parent), |values| match &values[0] {
-            Value::Map(row) => row.get(name).cloned().or(self.allows_missing.then_some(Value::Null)),
+            Value::Map(row) => row
+                .get(name)
+                .cloned()
+                .or(self.allows_missing.then_some(Value::Null)),
             other => get_member(other, name).ok().cloned(),
         })
     }

@@ -42,7 +42,10 @@ impl<'a> Frame<'a> {
 
     /// Returns a frame that has one more local variable.
     fn with_local(&'a self, value: &'a Value) -> Self {
-        Self { row: self.row, local: Some(LocalVariable { value, outer: self }) }
+        Self {
+            row: self.row,
+            local: Some(LocalVariable { value, outer: self }),
+        }
     }
 
     pub(super) fn evaluate(&self, node: &Node) -> Result<Value, EvalError> {
@@ -51,7 +54,9 @@ impl<'a> Frame<'a> {
             Node::Field(path) => self.field(path)?,
             Node::Local(levels_out) => {
                 let mut locals = std::iter::successors(self.local, |local| local.outer.local);
-                locals.nth(*levels_out).map_or(Value::Null, |local| local.value.clone())
+                locals
+                    .nth(*levels_out)
+                    .map_or(Value::Null, |local| local.value.clone())
             }
             Node::Member(parent, name) => get_member(&self.evaluate(parent)?, name)?.clone(),
             Node::Has(parent, name) => self.has(parent, name)?.into(),
@@ -74,11 +79,16 @@ impl<'a> Frame<'a> {
                 let is_true = self.evaluate(condition)?.to_bool()? == Some(true);
                 self.evaluate(if is_true { if_true } else { if_false })?
             }
-            Node::Logical { deciding_value, operands } => self.short_circuit(operands, *deciding_value)?,
+            Node::Logical {
+                deciding_value,
+                operands,
+            } => self.short_circuit(operands, *deciding_value)?,
             Node::Coalesce(arguments) => self.coalesce(arguments)?,
             Node::Matches(text, pattern) => pattern.is_match(&self.evaluate(text)?.text()).into(),
             Node::Capture(text, pattern) => pattern.capture(&self.evaluate(text)?),
-            Node::Call(function, arguments) => (function.implementation)(&self.evaluate_all(arguments)?)?,
+            Node::Call(function, arguments) => {
+                (function.implementation)(&self.evaluate_all(arguments)?)?
+            }
         };
         Ok(value)
     }
@@ -92,7 +102,11 @@ impl<'a> Frame<'a> {
             return Ok(self.row.to_row().into());
         };
         let Some(mut value) = self.row.get(first) else {
-            return Err(EvalError::Missing(unknown_name("field", first, self.row.to_row().names())));
+            return Err(EvalError::Missing(unknown_name(
+                "field",
+                first,
+                self.row.to_row().names(),
+            )));
         };
         for name in nested_names {
             value = get_member(&value, name)?.clone();
@@ -129,7 +143,10 @@ impl<'a> Frame<'a> {
         let mut first_error = None;
         let mut has_empty_operand = false;
         for operand in operands {
-            match self.evaluate(operand).and_then(|value| Ok(value.to_bool()?)) {
+            match self
+                .evaluate(operand)
+                .and_then(|value| Ok(value.to_bool()?))
+            {
                 Ok(Some(boolean)) if boolean == deciding_value => return Ok(boolean.into()),
                 Ok(Some(_)) => {}
                 Ok(None) => has_empty_operand = true,

@@ -134,7 +134,10 @@ impl Compiler {
                 Ok(Node::Local(levels_out.unwrap_or_default()))
             }
             Expr::Select(select) if select.test => self.compile_has(select),
-            Expr::Select(select) => Ok(Node::Member(self.compile(&select.operand)?.into(), select.field.clone())),
+            Expr::Select(select) => Ok(Node::Member(
+                self.compile(&select.operand)?.into(),
+                select.field.clone(),
+            )),
             Expr::List(list) => self.compile_all(&list.elements).map(Node::List),
             Expr::Map(map) => self.compile_map(map),
             Expr::Comprehension(comprehension) => self.compile_comprehension(comprehension),
@@ -189,14 +192,25 @@ impl Compiler {
         let condition = self.compile(&tree.loop_cond)?;
         let step = self.compile(&tree.loop_step)?;
         self.locals.truncate(self.locals.len() - 2);
-        Ok(Node::Comprehension(Box::new(Comprehension { list, initial, condition, step, result })))
+        Ok(Node::Comprehension(Box::new(Comprehension {
+            list,
+            initial,
+            condition,
+            step,
+            result,
+        })))
     }
 
     /// Compiles a function call or an operator. The parser gives an operator as a call too.
     fn compile_call(&mut self, call: &CallExpr) -> Result<Node, String> {
         let name = &*call.func_name;
         // `a.f(b)` is the same as `f(a, b)`.
-        let trees: Vec<&IdedExpr> = call.target.as_deref().into_iter().chain(&call.args).collect();
+        let trees: Vec<&IdedExpr> = call
+            .target
+            .as_deref()
+            .into_iter()
+            .chain(&call.args)
+            .collect();
         if let (Some(operator), [left, right]) = (Operator::named(name), &trees[..]) {
             let operands = [self.compile(left)?, self.compile(right)?];
             return Ok(Node::Binary(operator, text_hint(trees), operands.into()));
@@ -206,15 +220,24 @@ impl Compiler {
                 let arguments = trees.iter().map(|tree| self.compile_optional(tree));
                 Node::Coalesce(arguments.collect::<Result<_, _>>()?)
             }
-            (names::CONDITIONAL, [condition, if_true, if_false]) => {
-                Node::Conditional([self.compile(condition)?, self.compile(if_true)?, self.compile(if_false)?].into())
-            }
+            (names::CONDITIONAL, [condition, if_true, if_false]) => Node::Conditional(
+                [
+                    self.compile(condition)?,
+                    self.compile(if_true)?,
+                    self.compile(if_false)?,
+                ]
+                .into(),
+            ),
             (names::LOGICAL_AND | names::LOGICAL_OR, _) => Node::Logical {
                 deciding_value: name == names::LOGICAL_OR,
                 operands: self.compile_all(trees)?,
             },
-            ("matches", [text, pattern]) => Node::Matches(self.compile(text)?.into(), compile_pattern(name, pattern)?),
-            ("capture", [text, pattern]) => Node::Capture(self.compile(text)?.into(), compile_pattern(name, pattern)?),
+            ("matches", [text, pattern]) => {
+                Node::Matches(self.compile(text)?.into(), compile_pattern(name, pattern)?)
+            }
+            ("capture", [text, pattern]) => {
+                Node::Capture(self.compile(text)?.into(), compile_pattern(name, pattern)?)
+            }
             _ => {
                 let arguments = self.compile_all(trees.iter().copied())?;
                 let function = functions::find(name, arguments.len())?;
@@ -245,6 +268,8 @@ fn literal_value(literal: &LiteralValue) -> Result<Value, String> {
 fn compile_pattern(function: &str, pattern: &IdedExpr) -> Result<Pattern, String> {
     match constant_text(pattern) {
         Some(pattern) => Pattern::new(pattern),
-        None => Err(format!("the pattern of `{function}` must be text within quotes")),
+        None => Err(format!(
+            "the pattern of `{function}` must be text within quotes"
+        )),
     }
 }

@@ -84,7 +84,11 @@ const FUNCTIONS: &[Function] = &[
     // Conversions and numbers.
     function("string", 1..=1, |args| text_result(args, &*args[0].text())),
     function("isNumber", 1..=1, |args| {
-        Ok(match args[0].to_numeric() { Ok(Value::Float(bits)) => f64::from_bits(bits).is_finite(), number => number.is_ok() }.into())
+        Ok(match args[0].to_numeric() {
+            Ok(Value::Float(bits)) => f64::from_bits(bits).is_finite(),
+            number => number.is_ok(),
+        }
+        .into())
     }),
     function("isTime", 1..=1, |args| Ok(args[0].time().is_ok().into())),
     function("bool", 1..=1, |args| {
@@ -94,8 +98,10 @@ const FUNCTIONS: &[Function] = &[
         map_numeric(&args[0], |number| number, |float| float)
     }),
     function("double", 1..=1, |args| {
-        if args[0].is_empty() { return Ok(Value::Null); }
- args[0].float().map(Value::from)
+        if args[0].is_empty() {
+            return Ok(Value::Null);
+        }
+        args[0].float().map(Value::from)
     }),
     function("int", 1..=1, int),
     function("abs", 1..=1, |args| {
@@ -184,34 +190,37 @@ pub(super) fn find(name: &str, argument_count: usize) -> Result<&'static Functio
 }
 
 impl Function {
-/// Checks a constant time zone, `formatTime` pattern or duration by calling the function once. A
-/// mistake in such a constant is then reported before the job runs, and is not blamed on a row.
-///
-/// `constants` has the text of each constant argument. A valid placeholder stands in for each other
-/// argument.
-pub(super) fn check_constant_arguments(
-    &self,
-    constants: &[Option<&str>],
-) -> Result<(), String> {
-    let placeholders: &[Value] = match self.name {
-        "duration" => &[Value::Null],
-        "formatTime" => &[Timestamp::EPOCH.into(), "".into(), "UTC".into()],
-        _ if self.name.starts_with("get") => &[Timestamp::EPOCH.into(), "UTC".into()],
-        _ => return Ok(()),
-    };
-    let args: Vec<Value> = constants
-        .iter()
-        .zip(placeholders)
-        .map(|(constant, placeholder)| constant.map_or(placeholder.clone(), Value::from))
-        .collect();
-    (self.implementation)(&args)?;
-    Ok(())
-}
-
+    /// Checks a constant time zone, `formatTime` pattern or duration by calling the function once. A
+    /// mistake in such a constant is then reported before the job runs, and is not blamed on a row.
+    ///
+    /// `constants` has the text of each constant argument. A valid placeholder stands in for each other
+    /// argument.
+    pub(super) fn check_constant_arguments(
+        &self,
+        constants: &[Option<&str>],
+    ) -> Result<(), String> {
+        let placeholders: &[Value] = match self.name {
+            "duration" => &[Value::Null],
+            "formatTime" => &[Timestamp::EPOCH.into(), "".into(), "UTC".into()],
+            _ if self.name.starts_with("get") => &[Timestamp::EPOCH.into(), "UTC".into()],
+            _ => return Ok(()),
+        };
+        let args: Vec<Value> = constants
+            .iter()
+            .zip(placeholders)
+            .map(|(constant, placeholder)| constant.map_or(placeholder.clone(), Value::from))
+            .collect();
+        (self.implementation)(&args)?;
+        Ok(())
+    }
 }
 
 /// Applies a function to a number, which may be a float. An empty value gives null.
-fn map_numeric(value: &Value, on_decimal: fn(Decimal) -> Decimal, on_float: fn(f64) -> f64) -> CallResult {
+fn map_numeric(
+    value: &Value,
+    on_decimal: fn(Decimal) -> Decimal,
+    on_float: fn(f64) -> f64,
+) -> CallResult {
     if value.is_empty() {
         return Ok(Value::Null);
     }
@@ -292,7 +301,10 @@ fn time_since_epoch(count: Decimal, micros_per_unit: i64, argument: &Value) -> C
         .checked_mul(micros_per_unit.into())
         .and_then(|micros| micros.floor().try_into().ok())
         .ok_or_else(|| format!("`{count}` is too large for a time"))?;
-    Ok(Value::Time(Timestamp::from_micros(micros), argument.locale().times.zone))
+    Ok(Value::Time(
+        Timestamp::from_micros(micros),
+        argument.locale().times.zone,
+    ))
 }
 
 /// Evaluates `duration(text)`, where the text is such as `90s` or `-1h`.
@@ -379,8 +391,19 @@ fn parse_time(args: &[Value]) -> CallResult {
     }
     let mut parsed = Parsed::new();
     let pattern = args[1].text();
-    let mismatch = |error: chrono::ParseError| format!("{} is not a time in the format {}: {error}", value.quoted(), args[1].quoted());
-    chrono::format::parse(&mut parsed, value.text().trim(), StrftimeItems::new(&pattern)).map_err(mismatch)?;
+    let mismatch = |error: chrono::ParseError| {
+        format!(
+            "{} is not a time in the format {}: {error}",
+            value.quoted(),
+            args[1].quoted()
+        )
+    };
+    chrono::format::parse(
+        &mut parsed,
+        value.text().trim(),
+        StrftimeItems::new(&pattern),
+    )
+    .map_err(mismatch)?;
     let zone = resolve_zone(value, args.get(2))?;
     // Where a pattern leaves out the minutes, as in `3 PM`, they are zero.
     _ = parsed.set_minute(0);
@@ -391,7 +414,10 @@ fn parse_time(args: &[Value]) -> CallResult {
         if parsed.hour_mod_12().is_some() {
             _ = write!(local, "T{}", parsed.to_naive_time().map_err(mismatch)?);
         }
-        zone_locale(Some(zone)).times.parse(&local).map_err(|error| error.to_string())?
+        zone_locale(Some(zone))
+            .times
+            .parse(&local)
+            .map_err(|error| error.to_string())?
     };
     let has_stated_zone = args.len() > 2 || value.locale().times.zone.is_some();
     Ok(Value::Time(time, has_stated_zone.then_some(zone)))
@@ -443,7 +469,11 @@ fn split(args: &[Value]) -> CallResult {
     let text = args[0].text();
     let separator = args[1].text();
     // As in CEL, an empty separator gives the characters, with no empty text around them.
-    let pieces = text.split(&*separator).filter(|piece| !(separator.is_empty() && piece.is_empty())).map(Value::from).collect();
+    let pieces = text
+        .split(&*separator)
+        .filter(|piece| !(separator.is_empty() && piece.is_empty()))
+        .map(Value::from)
+        .collect();
     text_result(args, Value::List(pieces))
 }
 

@@ -25,7 +25,12 @@ fn booleans(values: BooleanBuffer, nulls: Option<NullBuffer>) -> Column {
 }
 
 /// Applies a binary operator.
-pub(super) fn binary(operator: Operator, hint: TextHint, operands: &[Column; 2], len: usize) -> Option<Column> {
+pub(super) fn binary(
+    operator: Operator,
+    hint: TextHint,
+    operands: &[Column; 2],
+    len: usize,
+) -> Option<Column> {
     match (operator, operands) {
         (_, [Column::Constant(_), Column::Constant(_)]) => None,
         (Operator::Equals, _) => Some(booleans(equal(operands, hint, len)?, None)),
@@ -42,7 +47,9 @@ pub(super) fn binary(operator: Operator, hint: TextHint, operands: &[Column; 2],
             let (values, nulls) = compare(operands, len, |order| accepted.contains(order))?;
             Some(booleans(values, nulls))
         }
-        (Operator::Add, _) if hint == TextHint::None => arithmetic(operands, len, |a, b| add(a, b, 1)),
+        (Operator::Add, _) if hint == TextHint::None => {
+            arithmetic(operands, len, |a, b| add(a, b, 1))
+        }
         (Operator::Subtract, _) => arithmetic(operands, len, |a, b| add(a, b, -1)),
         (Operator::Multiply, _) => arithmetic(operands, len, multiply),
         _ => None,
@@ -53,7 +60,10 @@ pub(super) fn binary(operator: Operator, hint: TextHint, operands: &[Column; 2],
 /// pass on its scale.
 #[inline]
 fn add(a: Number, b: Number, sign: i64) -> Option<Number> {
-    let b = Number { mantissa: b.mantissa.checked_mul(sign)?, ..b };
+    let b = Number {
+        mantissa: b.mantissa.checked_mul(sign)?,
+        ..b
+    };
     if a.mantissa == 0 {
         return Some(b);
     }
@@ -72,7 +82,11 @@ fn multiply(a: Number, b: Number) -> Option<Number> {
     }
 }
 
-fn arithmetic([a, b]: &[Column; 2], len: usize, apply: impl Fn(Number, Number) -> Option<Number>) -> Option<Column> {
+fn arithmetic(
+    [a, b]: &[Column; 2],
+    len: usize,
+    apply: impl Fn(Number, Number) -> Option<Number>,
+) -> Option<Column> {
     let a = a.to_numbers(len)?;
     let b = b.to_numbers(len)?;
     let nulls = NullBuffer::union(a.mantissas.nulls(), b.mantissas.nulls());
@@ -85,16 +99,24 @@ fn as_operand(column: &Column, other: &Column, len: usize) -> Option<Column> {
         return Some(column.clone());
     };
     // Every row that is not empty has the locale of the column, unless the column has mixed values.
-    let sample = (0..len).map(|row| other.value(row)).find(|value| !value.is_empty())?;
+    let sample = (0..len)
+        .map(|row| other.value(row))
+        .find(|value| !value.is_empty())?;
     if matches!(other, Column::Values(_)) && !other.is_numeric() {
         return None;
     }
-    quantity_to_compare(constant, &sample).ok().map(Column::Constant)
+    quantity_to_compare(constant, &sample)
+        .ok()
+        .map(Column::Constant)
 }
 
 /// Compares two columns as numbers or as times. Returns whether `test` accepts each row's order,
 /// and which rows have an empty operand.
-fn compare([a, b]: &[Column; 2], len: usize, test: impl Fn(Ordering) -> bool) -> Option<(BooleanBuffer, Option<NullBuffer>)> {
+fn compare(
+    [a, b]: &[Column; 2],
+    len: usize,
+    test: impl Fn(Ordering) -> bool,
+) -> Option<(BooleanBuffer, Option<NullBuffer>)> {
     let operands = [as_operand(a, b, len)?, as_operand(b, a, len)?];
     let [a, b] = &operands;
     // Text without a locale takes the zone and the date order of the other operand.
@@ -102,26 +124,38 @@ fn compare([a, b]: &[Column; 2], len: usize, test: impl Fn(Ordering) -> bool) ->
     if let Some(a) = a.to_numbers(len)
         && let Some(b) = b.to_numbers(len)
     {
-        let values = BooleanBuffer::collect_bool(len, |row| test(a.number(row).compare(b.number(row))));
-        return Some((values, NullBuffer::union(a.mantissas.nulls(), b.mantissas.nulls())));
+        let values =
+            BooleanBuffer::collect_bool(len, |row| test(a.number(row).compare(b.number(row))));
+        return Some((
+            values,
+            NullBuffer::union(a.mantissas.nulls(), b.mantissas.nulls()),
+        ));
     }
     let (a_micros, a_zone) = a.to_times(len)?;
     let (b_micros, b_zone) = b.to_times(len)?;
     if a_zone != b_zone && operands.iter().any(borrows_locale) {
         return None;
     }
-    let values = BooleanBuffer::collect_bool(len, |row| test(a_micros.value(row).cmp(&b_micros.value(row))));
-    Some((values, NullBuffer::union(a_micros.nulls(), b_micros.nulls())))
+    let values = BooleanBuffer::collect_bool(len, |row| {
+        test(a_micros.value(row).cmp(&b_micros.value(row)))
+    });
+    Some((
+        values,
+        NullBuffer::union(a_micros.nulls(), b_micros.nulls()),
+    ))
 }
 
 /// Returns the rows in which `==` is true.
 fn equal(operands: &[Column; 2], hint: TextHint, len: usize) -> Option<BooleanBuffer> {
-    let ([column, Column::Constant(constant)] | [Column::Constant(constant), column]) = operands else {
+    let ([column, Column::Constant(constant)] | [Column::Constant(constant), column]) = operands
+    else {
         return None;
     };
     let (values, nulls) = match (column, constant) {
         (Column::Text(texts, _), _) if constant.is_empty() => {
-            return Some(BooleanBuffer::collect_bool(len, |row| texts.is_null(row) || texts.value(row).is_empty()));
+            return Some(BooleanBuffer::collect_bool(len, |row| {
+                texts.is_null(row) || texts.value(row).is_empty()
+            }));
         }
         (Column::Text(texts, _), Value::Text(wanted, ..)) => {
             let has_other_spellings = constant.spelled_time().is_some()
@@ -164,8 +198,15 @@ pub(super) fn logical(deciding_value: bool, operands: &[Column], len: usize) -> 
         is_decided = &is_decided | &decides;
     }
     let nulls = NullBuffer::new(&is_decided | &has_no_null);
-    let values = if deciding_value { is_decided } else { !&is_decided };
-    Some(booleans(values, Some(nulls).filter(|nulls| nulls.null_count() > 0)))
+    let values = if deciding_value {
+        is_decided
+    } else {
+        !&is_decided
+    };
+    Some(booleans(
+        values,
+        Some(nulls).filter(|nulls| nulls.null_count() > 0),
+    ))
 }
 
 /// Applies a test to the text of each row, where null is empty text.
@@ -188,17 +229,29 @@ pub(super) fn call(name: &str, arguments: &[Column], len: usize) -> Option<Colum
         ("decimal", [column]) => column.to_numbers(len).map(Column::Decimals),
         ("isNumber", [column]) => {
             let numbers = column.to_numbers(len)?;
-            Some(booleans(BooleanBuffer::collect_bool(len, |row| numbers.mantissas.is_valid(row)), None))
+            Some(booleans(
+                BooleanBuffer::collect_bool(len, |row| numbers.mantissas.is_valid(row)),
+                None,
+            ))
         }
         ("timestamp", [column]) => match column.to_times(len) {
             Some((micros, zone)) => Some(Column::Times(micros, zone)),
-            None => since_epoch(column, len, MICROS_PER_SECOND, MIN_UNAMBIGUOUS_SECONDS..=MAX_EPOCH_SECONDS),
+            None => since_epoch(
+                column,
+                len,
+                MICROS_PER_SECOND,
+                MIN_UNAMBIGUOUS_SECONDS..=MAX_EPOCH_SECONDS,
+            ),
         },
-        ("timestamp_ms", [column]) => since_epoch(column, len, MICROS_PER_MILLI, 0..=MAX_EPOCH_SECONDS * 1000),
+        ("timestamp_ms", [column]) => {
+            since_epoch(column, len, MICROS_PER_MILLI, 0..=MAX_EPOCH_SECONDS * 1000)
+        }
         ("contains", [column, Column::Constant(part)]) => {
             let part = part.text();
             let finder = memchr::memmem::Finder::new(part.as_bytes());
-            Some(test_text(column, len, |text| finder.find(text.as_bytes()).is_some()))
+            Some(test_text(column, len, |text| {
+                finder.find(text.as_bytes()).is_some()
+            }))
         }
         ("startsWith", [column, Column::Constant(start)]) => {
             let start = start.text();
@@ -213,7 +266,12 @@ pub(super) fn call(name: &str, arguments: &[Column], len: usize) -> Option<Colum
 }
 
 /// Converts whole numbers of a unit since the Unix epoch, which must be within `allowed`, to times.
-fn since_epoch(column: &Column, len: usize, micros_per_unit: i64, allowed: std::ops::RangeInclusive<i64>) -> Option<Column> {
+fn since_epoch(
+    column: &Column,
+    len: usize,
+    micros_per_unit: i64,
+    allowed: std::ops::RangeInclusive<i64>,
+) -> Option<Column> {
     let counts = column.to_numbers(len)?;
     let is_allowed = |count: Number| count.scale == 0 && allowed.contains(&count.mantissa);
     if !(0..len).filter_map(|row| counts.get(row)).all(is_allowed) {
@@ -224,6 +282,8 @@ fn since_epoch(column: &Column, len: usize, micros_per_unit: i64, allowed: std::
         _ if column.is_numeric() => None,
         _ => return None,
     };
-    let micros: Int64Array = counts.mantissas.unary(|count| count.wrapping_mul(micros_per_unit));
+    let micros: Int64Array = counts
+        .mantissas
+        .unary(|count| count.wrapping_mul(micros_per_unit));
     Some(Column::Times(micros, zone))
 }

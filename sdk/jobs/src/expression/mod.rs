@@ -33,8 +33,8 @@ use crate::yaml::{EXPRESSION_NEWTYPE, unclosed_quote};
 use by_column::ColumnFrame;
 use by_row::Frame;
 use compile::Compiler;
-use tree::Node;
 pub(crate) use named_fields::{FromBareName, NamedFields};
+use tree::Node;
 
 /// The most characters of a row that an error message shows.
 const MAX_SHOWN_ROW_CHARS: usize = 200;
@@ -99,8 +99,11 @@ fn syntax_advice(text: &str) -> &'static str {
 /// Returns whether text that is not a valid expression looks like the title of a column, such as
 /// `Net Total $` or `Price (EUR)`, and not like a mistake in an expression.
 fn could_be_name(text: &str) -> bool {
-    let is_keyword = |word: &str| ["and", "or", "not", "is", "like"].contains(&&*word.to_lowercase());
-    let has_call = text.match_indices('(').any(|(at, _)| !text[..at].ends_with(' '));
+    let is_keyword =
+        |word: &str| ["and", "or", "not", "is", "like"].contains(&&*word.to_lowercase());
+    let has_call = text
+        .match_indices('(')
+        .any(|(at, _)| !text[..at].ends_with(' '));
     text.len() <= MAX_NAME_BYTES
         && text.contains(char::is_alphabetic)
         && !text.contains(['=', '&', '|', '<', '>', '"', '\\', '*', '+', '{', '!'])
@@ -204,13 +207,22 @@ impl Expression {
 
     /// Evaluates the expression and converts the value. An error from either part names the
     /// expression and the row.
-    pub(crate) fn evaluate_as<T>(&self, row: RowView<'_>, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T> {
-        self.try_evaluate(row, convert).map_err(|error| self.error_for_row(&error, row))
+    pub(crate) fn evaluate_as<T>(
+        &self,
+        row: RowView<'_>,
+        convert: impl FnOnce(Value) -> Result<T, String>,
+    ) -> Result<T> {
+        self.try_evaluate(row, convert)
+            .map_err(|error| self.error_for_row(&error, row))
     }
 
     /// Evaluates the expression and converts the value. An error has only its cause, and names
     /// neither the expression nor the row.
-    pub(crate) fn try_evaluate<T>(&self, row: RowView<'_>, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T, EvalError> {
+    pub(crate) fn try_evaluate<T>(
+        &self,
+        row: RowView<'_>,
+        convert: impl FnOnce(Value) -> Result<T, String>,
+    ) -> Result<T, EvalError> {
         let value = match Frame::new(row).evaluate(&self.root) {
             // The text may be the name of a field, such as `net-total`.
             Err(error @ EvalError::Missing(_)) => row.get(&self.text).ok_or(error)?,
@@ -236,8 +248,28 @@ impl Expression {
     /// Converts one value of the expression's [column](Self::column) for `rows`. An error names the
     /// expression and the row.
     #[inline]
-    pub(crate) fn convert<T>(&self, rows: &Selection<'_>, column: &Column, row: usize, convert: impl FnOnce(Value) -> Result<T, String>) -> Result<T> {
+    pub(crate) fn convert<T>(
+        &self,
+        rows: &Selection<'_>,
+        column: &Column,
+        row: usize,
+        convert: impl FnOnce(Value) -> Result<T, String>,
+    ) -> Result<T> {
         convert(column.value(row)).map_err(|cause| self.error_for_row(&cause.into(), rows.row(row)))
+    }
+
+    /// Returns whether the expression is certainly not true for any row that has the `known` fields.
+    pub(crate) fn excludes(&self, known: &Row) -> bool {
+        // `has`, `coalesce` and `row` would take a field that is not known for one that is absent.
+        let is_known =
+            |path: &Vec<String>| path.first().is_some_and(|name| known.get(name).is_some());
+        let is_decidable = self.optional_paths.iter().all(is_known)
+            && !self.required_paths.iter().any(Vec::is_empty);
+        is_decidable
+            && matches!(
+                self.try_evaluate(known.into(), |value| value.to_bool()),
+                Ok(None | Some(false))
+            )
     }
 
     /// Returns the rule by which the expression's values are compared as part of a key.

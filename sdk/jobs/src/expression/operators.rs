@@ -17,8 +17,8 @@ use rust_decimal::Decimal;
 
 use super::EvalError;
 use crate::errors::unknown_name;
-use crate::value::Value::{Bool, Duration, Float, List, Map, Null, Number, Text, Time};
 use crate::value::Value;
+use crate::value::Value::{Bool, Duration, Float, List, Map, Null, Number, Text, Time};
 use crate::value::key::KeyRule;
 use crate::value::quantity::{MIN_PRECISE_DECIMAL, to_float};
 
@@ -96,7 +96,12 @@ impl Operator {
             Self::Add => plus(a, b, hint),
             Self::Subtract => Ok(add_quantities(a, b, -1)?),
             Self::Multiply => arithmetic(a, b, Decimal::checked_mul, |a, b| a * b),
-            Self::Divide => arithmetic(a, b, |a, b| Some(a.checked_div(b)?.normalize()), |a, b| a / b),
+            Self::Divide => arithmetic(
+                a,
+                b,
+                |a, b| Some(a.checked_div(b)?.normalize()),
+                |a, b| a / b,
+            ),
             Self::Remainder => arithmetic(a, b, Decimal::checked_rem, |a, b| a % b),
             Self::In => is_in(a, b, hint),
             Self::Index => get_by_index(a, b),
@@ -107,9 +112,15 @@ impl Operator {
 /// Evaluates `parent.name`. Any field of null is null.
 pub(super) fn get_member<'a>(parent: &'a Value, name: &str) -> Result<&'a Value, EvalError> {
     match parent {
-        Map(row) => row.get(name).ok_or_else(|| EvalError::Missing(unknown_name("field", name, row.names()))),
+        Map(row) => row
+            .get(name)
+            .ok_or_else(|| EvalError::Missing(unknown_name("field", name, row.names()))),
         Null => Ok(parent),
-        Text(text, ..) if text.trim_start().starts_with('{') => Err(format!("{} is text, and so has no field `{name}`; read it with `parseJson(FIELD)`", parent.quoted()).into()),
+        Text(text, ..) if text.trim_start().starts_with('{') => Err(format!(
+            "{} is text, and so has no field `{name}`; read it with `parseJson(FIELD)`",
+            parent.quoted()
+        )
+        .into()),
         _ => Err(format!("{} has no fields, and so no `{name}`", parent.quoted()).into()),
     }
 }
@@ -174,7 +185,12 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         (List(a_items), List(b_items)) => lists_equal(a_items, b_items, hint),
         (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
             // These values are equal if a `combine` would put them in the same group.
-            let as_key = |value: &Value| value.clone().into_canonical().to_group_key(KeyRule::ByMeaning);
+            let as_key = |value: &Value| {
+                value
+                    .clone()
+                    .into_canonical()
+                    .to_group_key(KeyRule::ByMeaning)
+            };
             Ok(as_key(a) == as_key(b))
         }
         _ => Ok(order_quantities(a, b)? == Some(Ordering::Equal)),
@@ -217,7 +233,11 @@ fn order_quantities(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
         (Null, _) | (_, Null) => Ok(None),
         (a_quantity, b_quantity) => match a_quantity.compare_quantity(&b_quantity) {
             Some(order) => Ok(Some(order)),
-            None => Err(format!("{} cannot be compared with {}", a.quoted(), b.quoted())),
+            None => Err(format!(
+                "{} cannot be compared with {}",
+                a.quoted(),
+                b.quoted()
+            )),
         },
     }
 }
@@ -301,10 +321,17 @@ fn arithmetic(
         (Number(a), Number(b)) => match on_decimals(a, b) {
             // Only a result that has the most decimals possible can have been rounded. A product of
             // two long decimals can even have been rounded to zero.
-            Some(result) if result.scale() == Decimal::MAX_SCALE || (result.is_zero() && a.scale() + b.scale() > Decimal::MAX_SCALE) => {
+            Some(result)
+                if result.scale() == Decimal::MAX_SCALE
+                    || (result.is_zero() && a.scale() + b.scale() > Decimal::MAX_SCALE) =>
+            {
                 let float = on_floats(to_float(a), to_float(b));
                 let is_rounded = float.abs() < MIN_PRECISE_DECIMAL && float != to_float(result);
-                Some(if is_rounded { float.into() } else { result.into() })
+                Some(if is_rounded {
+                    float.into()
+                } else {
+                    result.into()
+                })
             }
             result => result.map(Number),
         },
@@ -313,7 +340,11 @@ fn arithmetic(
     let cause = match result {
         Some(result) => return Ok(result),
         None if b.float() == Ok(0.0) => format!("{} is divided by zero", a.quoted()),
-        None => format!("the result of {} and {} has over 28 digits", a.quoted(), b.quoted()),
+        None => format!(
+            "the result of {} and {} has over 28 digits",
+            a.quoted(),
+            b.quoted()
+        ),
     };
     Err(cause.into())
 }

@@ -36,12 +36,18 @@ fn with_ascii_classes(pattern: &str) -> String {
 
 impl Pattern {
     pub(super) fn new(pattern: &str) -> Result<Self, String> {
-        Regex::new(&with_ascii_classes(pattern)).map(Self).map_err(|error| {
-            // The message's last line has the cause. The lines above it show the rewritten pattern.
-            let message = error.to_string();
-            let cause = message.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            format!("the pattern is not valid: {cause}")
-        })
+        Regex::new(&with_ascii_classes(pattern))
+            .map(Self)
+            .map_err(|error| {
+                // The message's last line has the cause. The lines above it show the rewritten pattern.
+                let message = error.to_string();
+                let cause = message
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ");
+                format!("the pattern is not valid: {cause}")
+            })
     }
 
     #[inline]
@@ -59,7 +65,9 @@ impl Pattern {
         let Some(captures) = regex.captures(&text) else {
             return Value::Null;
         };
-        let text_of = |group: Option<regex::Match<'_>>| group.map_or(Value::Null, |group| group.as_str().into());
+        let text_of = |group: Option<regex::Match<'_>>| {
+            group.map_or(Value::Null, |group| group.as_str().into())
+        };
         let mut names = regex.capture_names().flatten().peekable();
         let captured = match captures.len() {
             _ if names.peek().is_some() => {

@@ -6,7 +6,6 @@
 mod scanner;
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use compact_str::{CompactString, ToCompactString};
 use foldhash::{HashMap, HashMapExt};
@@ -27,7 +26,9 @@ fn string_of<'a>(text: &'a str, token: &Token) -> Option<Cow<'a, str>> {
     if token.is_simple_string {
         return text.get(token.inside_quotes()).map(Cow::Borrowed);
     }
-    serde_json::from_str(&text[token.range.clone()]).ok().map(Cow::Owned)
+    serde_json::from_str(&text[token.range.clone()])
+        .ok()
+        .map(Cow::Owned)
 }
 
 /// Returns the significant digits of a number's text, without its sign, point and exponent.
@@ -39,7 +40,7 @@ fn significant_digits(text: &str) -> CompactString {
 
 /// Returns the value of a number in JSON's syntax. An integer is a decimal, and any other number is
 /// a float if that has the same digits. A number that neither can hold stays as it is written.
-fn number_of(text: &str) -> Value {
+pub(crate) fn number_of(text: &str) -> Value {
     if let Ok(integer) = text.parse::<i64>() {
         return integer.into();
     }
@@ -47,7 +48,10 @@ fn number_of(text: &str) -> Value {
         && let Ok(float) = text.parse::<f64>()
     {
         let is_short = text.len() <= f64::DIGITS as usize && float.is_normal();
-        if is_short || (float.is_finite() && significant_digits(&float.to_compact_string()) == significant_digits(text)) {
+        if is_short
+            || (float.is_finite()
+                && significant_digits(&float.to_compact_string()) == significant_digits(text))
+        {
             return float.into();
         }
     }
@@ -75,7 +79,10 @@ fn merge_repeated_fields(row: &mut Row) {
 }
 
 fn parse_row(text: &str, scanner: &mut Scanner<'_>) -> Option<Row> {
-    let mut row = Row { fields: Vec::with_capacity(8), origin: None };
+    let mut row = Row {
+        fields: Vec::with_capacity(8),
+        origin: None,
+    };
     scanner.object(|scanner, key| {
         let name = string_of(text, &key)?.into();
         row.fields.push((name, parse_value(text, scanner)?));
@@ -109,33 +116,38 @@ fn parse_value(text: &str, scanner: &mut Scanner<'_>) -> Option<Value> {
 
 /// Parses text that holds one JSON value. Returns `None` if the text is invalid.
 pub(crate) fn parse(text: &str) -> Option<Value> {
-    let mut scanner = Scanner::new(text.as_bytes(), 0);
+    let mut scanner = Scanner::new(text.as_bytes());
     let value = parse_value(text, &mut scanner)?;
     scanner.peek().is_none().then_some(value)
 }
 
-/// Validates the object at `range` in `text`, and finds the values of the fields `names`.
+/// Validates the object in `text`, and finds the values of the fields `names`.
 ///
 /// `found` has an entry for each name, which is set to the value's token, or is left unchanged if
-/// the object lacks the field. Returns false if the range does not hold just one valid object.
+/// the object lacks the field. Returns false if the text is not just one valid object.
 #[inline]
-pub(crate) fn find_fields(text: &str, range: Range<usize>, names: &[CompactString], found: &mut [Token]) -> bool {
-    let bytes = &text.as_bytes()[..range.end];
-    let mut scanner = Scanner::new(bytes, range.start);
-    let scanned = scanner.object(#[inline(always)] |scanner, key| {
-        let value = scanner.value()?;
-        let position = if key.is_simple_string {
-            let key = &bytes[key.inside_quotes()];
-            // Comparing the first bytes avoids most calls of `memcmp`.
-            names.iter().map(CompactString::as_bytes).position(|name| name.len() == key.len() && name.first() == key.first() && name == key)
-        } else {
-            let key = string_of(text, &key)?;
-            names.iter().position(|name| *name == key)
-        };
-        if let Some(position) = position {
-            found[position] = value;
-        }
-        Some(())
-    });
+pub(crate) fn find_fields(text: &str, names: &[CompactString], found: &mut [Token]) -> bool {
+    let bytes = text.as_bytes();
+    let mut scanner = Scanner::new(bytes);
+    let scanned = scanner.object(
+        #[inline(always)]
+        |scanner, key| {
+            let value = scanner.value()?;
+            let position = if key.is_simple_string {
+                let key = &bytes[key.inside_quotes()];
+                // Comparing the first bytes avoids most calls of `memcmp`.
+                names.iter().map(CompactString::as_bytes).position(|name| {
+                    name.len() == key.len() && name.first() == key.first() && name == key
+                })
+            } else {
+                let key = string_of(text, &key)?;
+                names.iter().position(|name| *name == key)
+            };
+            if let Some(position) = position {
+                found[position] = value;
+            }
+            Some(())
+        },
+    );
     scanned.is_some() && scanner.peek().is_none()
 }

@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 127;
 /// A position in JSON text.
 pub(super) struct Scanner<'a> {
     bytes: &'a [u8],
-    pub(super) position: usize,
+    position: usize,
     /// The number of arrays and objects around the position.
     depth: usize,
 }
@@ -44,9 +44,12 @@ fn special_bytes(word: u64) -> u64 {
 }
 
 impl<'a> Scanner<'a> {
-    /// Returns a scanner for the part of `bytes` from `position` on.
-    pub(super) fn new(bytes: &'a [u8], position: usize) -> Self {
-        Self { bytes, position, depth: 0 }
+    pub(super) fn new(bytes: &'a [u8]) -> Self {
+        Self {
+            bytes,
+            position: 0,
+            depth: 0,
+        }
     }
 
     /// Skips whitespace, and returns the next byte without consuming it.
@@ -97,14 +100,21 @@ impl<'a> Scanner<'a> {
             }
         }
         self.position = position + 1;
-        Some(Token { range: start..self.position, is_simple_string })
+        Some(Token {
+            range: start..self.position,
+            is_simple_string,
+        })
     }
 
     /// Consumes one or more digits.
     #[inline(always)]
     fn digits(&mut self) -> Option<()> {
         let start = self.position;
-        while self.bytes.get(self.position).is_some_and(u8::is_ascii_digit) {
+        while self
+            .bytes
+            .get(self.position)
+            .is_some_and(u8::is_ascii_digit)
+        {
             self.position += 1;
         }
         (self.position > start).then_some(())
@@ -113,7 +123,10 @@ impl<'a> Scanner<'a> {
     /// Consumes the next byte if it is one of `wanted`. Whitespace is not skipped.
     #[inline(always)]
     fn take_one_of<const N: usize>(&mut self, wanted: [u8; N]) -> bool {
-        let is_next = self.bytes.get(self.position).is_some_and(|byte| wanted.iter().any(|other| other == byte));
+        let is_next = self
+            .bytes
+            .get(self.position)
+            .is_some_and(|byte| wanted.iter().any(|other| other == byte));
         if is_next {
             self.position += 1;
         }
@@ -146,7 +159,10 @@ impl<'a> Scanner<'a> {
             b'-' | b'0'..=b'9' => self.number()?,
             _ => self.other_value(first)?,
         }
-        Some(Token { range: start..self.position, is_simple_string: false })
+        Some(Token {
+            range: start..self.position,
+            is_simple_string: false,
+        })
     }
 
     /// Consumes an object, an array, a boolean or null.
@@ -157,7 +173,9 @@ impl<'a> Scanner<'a> {
             b'[' => self.array(|scanner| scanner.value().map(drop)),
             _ => {
                 let rest = &self.bytes[self.position..];
-                let word = ["true", "false", "null"].into_iter().find(|word| rest.starts_with(word.as_bytes()))?;
+                let word = ["true", "false", "null"]
+                    .into_iter()
+                    .find(|word| rest.starts_with(word.as_bytes()))?;
                 self.position += word.len();
                 Some(())
             }
@@ -166,7 +184,11 @@ impl<'a> Scanner<'a> {
 
     /// Consumes a list of items between two brackets. `item` must consume one item.
     #[inline(always)]
-    fn items(&mut self, [open, close]: [u8; 2], mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+    fn items(
+        &mut self,
+        [open, close]: [u8; 2],
+        mut item: impl FnMut(&mut Self) -> Option<()>,
+    ) -> Option<()> {
         if self.depth == MAX_DEPTH || !self.take(open) {
             return None;
         }
@@ -191,17 +213,24 @@ impl<'a> Scanner<'a> {
 
     /// Consumes an object. `field` is given each key, and must consume the key's value.
     #[inline(always)]
-    pub(super) fn object(&mut self, mut field: impl FnMut(&mut Self, Token) -> Option<()>) -> Option<()> {
-        self.items(*b"{}", #[inline(always)] |scanner| {
-            if scanner.peek()? != b'"' {
-                return None;
-            }
-            let key = scanner.string()?;
-            if !scanner.take(b':') {
-                return None;
-            }
-            field(scanner, key)
-        })
+    pub(super) fn object(
+        &mut self,
+        mut field: impl FnMut(&mut Self, Token) -> Option<()>,
+    ) -> Option<()> {
+        self.items(
+            *b"{}",
+            #[inline(always)]
+            |scanner| {
+                if scanner.peek()? != b'"' {
+                    return None;
+                }
+                let key = scanner.string()?;
+                if !scanner.take(b':') {
+                    return None;
+                }
+                field(scanner, key)
+            },
+        )
     }
 }
 
@@ -211,7 +240,9 @@ impl<'a> Scanner<'a> {
 fn escape_length(bytes: &[u8]) -> Option<usize> {
     let code_unit = |at: usize| {
         let digits = bytes.get(at..at + 6)?.strip_prefix(b"\\u")?;
-        digits.iter().try_fold(0, |unit, &digit| Some(unit * 16 + char::from(digit).to_digit(16)?))
+        digits.iter().try_fold(0, |unit, &digit| {
+            Some(unit * 16 + char::from(digit).to_digit(16)?)
+        })
     };
     if b"\"\\/bfnrt".contains(bytes.get(1)?) {
         return Some(2);

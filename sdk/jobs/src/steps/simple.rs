@@ -27,20 +27,30 @@ impl Transform for Filter {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
         let condition = self.0.clone();
         context.check(&rows, [&condition])?;
-        let table = rows.table.map_batches("filter", Mapping::Filter, move |input| keep_if(&condition, input));
+        let table = rows
+            .table
+            .map_batches("filter", Mapping::Filter, move |input| {
+                keep_if(&condition, input)
+            });
         Ok(Rows { table, ..rows })
     }
 }
 
 /// Removes the rows for which `condition` is not true.
 fn keep_if(condition: &Expression, input: Batch<TableRow>) -> Result<Batch<TableRow>> {
-    let Batch { mut values, columns } = input;
+    let Batch {
+        mut values,
+        columns,
+    } = input;
     let mut kept = Vec::with_capacity(values.len());
     let mut first = 0;
     for rows in Selection::runs(&values) {
         let results = condition.column(&rows)?;
         if let Some(booleans) = results.to_booleans(rows.len()) {
-            let true_rows = booleans.values().set_indices().filter(|&row| booleans.is_valid(row));
+            let true_rows = booleans
+                .values()
+                .set_indices()
+                .filter(|&row| booleans.is_valid(row));
             kept.extend(true_rows.map(|row| (first + row) as u32));
         } else {
             for row in 0..rows.len() {
@@ -55,7 +65,10 @@ fn keep_if(condition: &Expression, input: Batch<TableRow>) -> Result<Batch<Table
         values.swap(position, row as usize);
     }
     values.truncate(kept.len());
-    Ok(Batch { values, columns: columns.select(&kept) })
+    Ok(Batch {
+        values,
+        columns: columns.select(&kept),
+    })
 }
 
 /// The `compute` step, which adds or replaces fields. Each expression can read the fields that the
@@ -140,7 +153,7 @@ impl Transform for Explode {
         });
         Ok(Rows {
             window_status,
-window_zone,
+            window_zone,
             ..Rows::new(to_table(exploded), schema)
         })
     }
@@ -168,7 +181,10 @@ impl Transform for Flatten {
         Ok(Rows {
             window_status,
             window_zone,
-            ..Rows::new(pipeline.flatten(inputs.into_iter().map(|input| input.table)), schema)
+            ..Rows::new(
+                pipeline.flatten(inputs.into_iter().map(|input| input.table)),
+                schema,
+            )
         })
     }
 }
@@ -200,23 +216,25 @@ impl Transform for WithPanes {
         for name in PANE_FIELDS {
             rows.schema.add(name, RowSchema::default());
         }
-        Ok(rows.map_keyed(|keyed| keyed.with_panes().try_map(|pane| {
-            let (key, mut row) = pane.value;
-            if let Some(name) = PANE_FIELDS.iter().find(|name| row.get(name).is_some()) {
-                return Err(
-                    invalid_job(format_args!("a row has a field `{name}` already"))
-                        .help("rename that field with `select`"),
-                );
-            }
-            let values: [Value; 3] = [
-                pane.timing.to_string().replace(' ', "_").into(),
-                pane.index.into(),
-                pane.retraction.into(),
-            ];
-            for (name, value) in PANE_FIELDS.into_iter().zip(values) {
-                row.set(name, value);
-            }
-            Ok((key, row))
-        })))
+        Ok(rows.map_keyed(|keyed| {
+            keyed.with_panes().try_map(|pane| {
+                let (key, mut row) = pane.value;
+                if let Some(name) = PANE_FIELDS.iter().find(|name| row.get(name).is_some()) {
+                    return Err(
+                        invalid_job(format_args!("a row has a field `{name}` already"))
+                            .help("rename that field with `select`"),
+                    );
+                }
+                let values: [Value; 3] = [
+                    pane.timing.to_string().replace(' ', "_").into(),
+                    pane.index.into(),
+                    pane.retraction.into(),
+                ];
+                for (name, value) in PANE_FIELDS.into_iter().zip(values) {
+                    row.set(name, value);
+                }
+                Ok((key, row))
+            })
+        }))
     }
 }

@@ -120,7 +120,10 @@ impl WindowStep {
         Ok(Self {
             window: settings.apply_to(window),
             new_status,
-            zone: function_node.get("calendar").and_then(|calendar| calendar.get("zone")).and_then(|zone| document.decode(zone).ok()),
+            zone: function_node
+                .get("calendar")
+                .and_then(|calendar| calendar.get("zone"))
+                .and_then(|zone| document.decode(&zone).ok()),
         })
     }
 
@@ -135,8 +138,12 @@ impl WindowStep {
         }
         Ok(Rows {
             table: rows.table.window_into(self.window.clone()),
- window_zone: if self.new_status.is_some() { self.zone } else { rows.window_zone },
-plain_input: None,
+            window_zone: if self.new_status.is_some() {
+                self.zone
+            } else {
+                rows.window_zone
+            },
+            plain_input: None,
             window_status: self.new_status.unwrap_or(rows.window_status),
             ..rows
         })

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow_array::{Array, BinaryViewArray, BooleanArray, Float64Array, Int64Array, StringViewArray, UInt32Array};
+use arrow_array::{
+    Array, BinaryViewArray, BooleanArray, Float64Array, Int64Array, StringViewArray, UInt32Array,
+};
 use arrow_buffer::NullBuffer;
 use panewise::io::{Locale, TextType};
 use panewise::time::{Timestamp, Zone};
@@ -47,7 +49,10 @@ pub(super) fn take_array<A: Array + Clone + 'static>(array: &A, rows: &UInt32Arr
 
 /// Parses text that has been validated as JSON.
 pub(super) fn parse_json(raw: &[u8], locale: Locale) -> Value {
-    let mut value = str::from_utf8(raw).ok().and_then(json::parse).unwrap_or(Value::Null);
+    let mut value = str::from_utf8(raw)
+        .ok()
+        .and_then(json::parse)
+        .unwrap_or(Value::Null);
     if locale != Locale::default() {
         value.localize(locale);
     }
@@ -55,7 +60,10 @@ pub(super) fn parse_json(raw: &[u8], locale: Locale) -> Value {
 }
 
 /// Converts each value that is not null. Returns `None` as soon as `convert` does.
-fn convert_all<'a, T, A: FromIterator<Option<T>>>(values: &'a [Value], convert: impl Fn(&'a Value) -> Option<T>) -> Option<A> {
+fn convert_all<'a, T, A: FromIterator<Option<T>>>(
+    values: &'a [Value],
+    convert: impl Fn(&'a Value) -> Option<T>,
+) -> Option<A> {
     let converted = values.iter().map(|value| match value {
         Value::Null => Some(None),
         _ => convert(value).map(Some),
@@ -73,7 +81,11 @@ impl Column {
                 // Text without digits has no locale, even in an input that has one.
                 let locale = values.iter().map(Value::locale).max().unwrap_or_default();
                 let texts = convert_all(&values, |value| match value {
-                    Value::Text(text, ..) if *value == Value::typed_text(text, TextType::Plain, locale) => Some(text.as_str()),
+                    Value::Text(text, ..)
+                        if *value == Value::typed_text(text, TextType::Plain, locale) =>
+                    {
+                        Some(text.as_str())
+                    }
                     _ => None,
                 });
                 texts.map(|texts| Self::Text(texts, locale))
@@ -96,12 +108,16 @@ impl Column {
             Self::Values(values) => values[row].clone(),
             Self::Arrow(column) => column.value(row),
             _ if self.nulls().is_some_and(|nulls| nulls.is_null(row)) => Value::Null,
-            Self::Text(texts, locale) => Value::typed_text(texts.value(row), TextType::Plain, *locale),
+            Self::Text(texts, locale) => {
+                Value::typed_text(texts.value(row), TextType::Plain, *locale)
+            }
             Self::Integers(integers) => integers.value(row).into(),
             Self::Decimals(numbers) => numbers.number(row).to_decimal().into(),
             Self::Floats(floats) => floats.value(row).into(),
             Self::Booleans(booleans) => booleans.value(row).into(),
-            Self::Times(micros, zone) => Value::Time(Timestamp::from_micros(micros.value(row)), *zone),
+            Self::Times(micros, zone) => {
+                Value::Time(Timestamp::from_micros(micros.value(row)), *zone)
+            }
             Self::Json(raw, locale) => parse_json(raw.value(row), *locale),
             Self::Nested(batch, rows) => batch.row(rows.value(row) as usize).into(),
         }
@@ -157,10 +173,13 @@ impl Column {
             Self::Nested(batch, inner) => Self::Nested(Arc::clone(batch), take_array(inner, rows)),
             Self::Constant(_) if rows.null_count() == 0 => self.clone(),
             Self::Decimals(numbers) if rows.null_count() == 0 => Self::Decimals(numbers.take(rows)),
-            Self::Json(raw, locale) if rows.null_count() == 0 => Self::Json(take_array(raw, rows), *locale),
+            Self::Json(raw, locale) if rows.null_count() == 0 => {
+                Self::Json(take_array(raw, rows), *locale)
+            }
             Self::Arrow(column) if rows.null_count() == 0 => Self::Arrow(column.take(rows)),
             _ => {
-                let value_at = |row: Option<u32>| row.map_or(Value::Null, |row| self.value(row as usize));
+                let value_at =
+                    |row: Option<u32>| row.map_or(Value::Null, |row| self.value(row as usize));
                 Self::Values(rows.iter().map(value_at).collect())
             }
         }

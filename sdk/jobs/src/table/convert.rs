@@ -38,10 +38,14 @@ impl Column {
             Self::Floats(floats) => Numbers::from_floats(floats),
             Self::Text(texts, locale) => {
                 let point = decimal_point(locale.decimal_comma);
-                Numbers::try_build(len, empty_rows(texts), |row| Number::parse(texts.value(row).as_bytes(), point))
+                Numbers::try_build(len, empty_rows(texts), |row| {
+                    Number::parse(texts.value(row).as_bytes(), point)
+                })
             }
             Self::Json(raw, _) => {
-                let nulls = nulls_unless(len, |row| raw.is_valid(row) && raw.value(row).first() != Some(&b'n'));
+                let nulls = nulls_unless(len, |row| {
+                    raw.is_valid(row) && raw.value(row).first() != Some(&b'n')
+                });
                 Numbers::try_build(len, nulls, |row| {
                     let text = raw.value(row);
                     let number = Number::parse(text, b'.')?;
@@ -53,7 +57,10 @@ impl Column {
             }
             Self::Constant(value) => {
                 let number = Number::from_value(value)?;
-                Some(Numbers::with_scale(Int64Array::from_value(number.mantissa, len), number.scale))
+                Some(Numbers::with_scale(
+                    Int64Array::from_value(number.mantissa, len),
+                    number.scale,
+                ))
             }
             Self::Arrow(column) => column.to_numbers(),
             Self::Values(values) => {
@@ -69,7 +76,9 @@ impl Column {
     pub(crate) fn to_times(&self, len: usize) -> Option<(Int64Array, Option<Zone>)> {
         match self {
             Self::Times(micros, zone) => Some((micros.clone(), *zone)),
-            Self::Constant(Value::Time(time, zone)) => Some((Int64Array::from_value(time.as_micros(), len), *zone)),
+            Self::Constant(Value::Time(time, zone)) => {
+                Some((Int64Array::from_value(time.as_micros(), len), *zone))
+            }
             Self::Text(texts, locale) => {
                 let nulls = empty_rows(texts);
                 let mut micros = vec![0; len];
@@ -97,10 +106,14 @@ impl Column {
     /// Returns whether every value that is not null has the type of a number, as opposed to being
     /// text that spells one.
     pub(crate) fn is_numeric(&self) -> bool {
-        let is_number = |value: &Value| matches!(value, Value::Null | Value::Number(_) | Value::Float(_));
+        let is_number =
+            |value: &Value| matches!(value, Value::Null | Value::Number(_) | Value::Float(_));
         match self {
             Self::Integers(_) | Self::Decimals(_) | Self::Floats(_) => true,
-            Self::Json(raw, _) => raw.iter().flatten().all(|text| matches!(text, [b'-' | b'0'..=b'9' | b'n', ..])),
+            Self::Json(raw, _) => raw
+                .iter()
+                .flatten()
+                .all(|text| matches!(text, [b'-' | b'0'..=b'9' | b'n', ..])),
             Self::Arrow(column) => column.is_numeric(),
             Self::Constant(value) => is_number(value),
             Self::Values(values) => values.iter().all(is_number),

@@ -18,7 +18,9 @@ use arrow_array::types::{
     Date32Type, Date64Type, Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type,
     Float16Type, Float32Type, Float64Type, Int64Type,
 };
-use arrow_array::{Array, ArrayRef, Int64Array, UInt32Array, downcast_integer_array, downcast_temporal_array};
+use arrow_array::{
+    Array, ArrayRef, Int64Array, UInt32Array, downcast_integer_array, downcast_temporal_array,
+};
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use chrono::{DateTime, NaiveTime};
 use compact_str::{CompactString, ToCompactString, format_compact};
@@ -49,12 +51,20 @@ impl Column {
     /// Returns the column for an array of an input that has the given locale.
     pub(crate) fn from_arrow(field: &FieldRef, array: &ArrayRef, locale: Locale) -> Self {
         match array.data_type() {
-            DataType::Utf8View if field.extension_type_name().is_none() => Self::Text(array.as_string_view().clone(), locale),
+            DataType::Utf8View if field.extension_type_name().is_none() => {
+                Self::Text(array.as_string_view().clone(), locale)
+            }
             DataType::Int64 => Self::Integers(array.as_primitive().clone()),
             DataType::Float64 => Self::Floats(array.as_primitive().clone()),
             DataType::Boolean => Self::Booleans(array.as_boolean().clone()),
-            DataType::Timestamp(TimeUnit::Microsecond, Some(_)) => Self::Times(counts(array), locale.times.zone),
-            _ => Self::Arrow(ArrowColumn { field: Arc::clone(field), array: Arc::clone(array), locale }),
+            DataType::Timestamp(TimeUnit::Microsecond, Some(_)) => {
+                Self::Times(counts(array), locale.times.zone)
+            }
+            _ => Self::Arrow(ArrowColumn {
+                field: Arc::clone(field),
+                array: Arc::clone(array),
+                locale,
+            }),
         }
     }
 }
@@ -108,7 +118,8 @@ fn typed(text: CompactString, text_type: TextType) -> Value {
 
 /// Returns the value of a number that is written with all of its digits.
 fn exact_number(text: String) -> Value {
-    Decimal::from_str_exact(&text).map_or_else(|_| typed(text.into(), TextType::Number), Value::from)
+    Decimal::from_str_exact(&text)
+        .map_or_else(|_| typed(text.into(), TextType::Number), Value::from)
 }
 
 fn timestamp(count: i64, unit: TimeUnit, is_instant: bool) -> Value {
@@ -119,22 +130,41 @@ fn timestamp(count: i64, unit: TimeUnit, is_instant: bool) -> Value {
     }
     match DateTime::from_timestamp(seconds, nanos) {
         Some(instant) if is_instant => format_compact!("{instant:?}").into(),
-        Some(local) => typed(format_compact!("{:?}", local.naive_utc()), TextType::LocalDateTime),
-        None => typed(time.to_string().trim_end_matches('Z').into(), TextType::LocalDateTime),
+        Some(local) => typed(
+            format_compact!("{:?}", local.naive_utc()),
+            TextType::LocalDateTime,
+        ),
+        None => typed(
+            time.to_string().trim_end_matches('Z').into(),
+            TextType::LocalDateTime,
+        ),
     }
 }
 
 fn date(days: i64) -> Value {
-    let midnight = Timestamp::from_micros(to_micros(days * SECONDS_PER_DAY, TimeUnit::Second)).to_compact_string();
-    typed(midnight.split('T').next().unwrap_or_default().into(), TextType::Date)
+    let midnight = Timestamp::from_micros(to_micros(days * SECONDS_PER_DAY, TimeUnit::Second))
+        .to_compact_string();
+    typed(
+        midnight.split('T').next().unwrap_or_default().into(),
+        TextType::Date,
+    )
 }
 
 fn time_of_day(count: i64, unit: TimeUnit) -> Value {
     let (seconds, nanos) = seconds_and_nanos(count, unit);
-    let time = u32::try_from(seconds).ok().and_then(|seconds| NaiveTime::from_num_seconds_from_midnight_opt(seconds, nanos));
+    let time = u32::try_from(seconds)
+        .ok()
+        .and_then(|seconds| NaiveTime::from_num_seconds_from_midnight_opt(seconds, nanos));
     // Some writers store the end of the day, which `chrono` cannot hold.
     let text = time.map_or_else(
-        || format_compact!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        || {
+            format_compact!(
+                "{:02}:{:02}:{:02}",
+                seconds / 3600,
+                seconds / 60 % 60,
+                seconds % 60
+            )
+        },
         |time| time.to_compact_string(),
     );
     typed(text, TextType::TimeOfDay)
@@ -149,7 +179,14 @@ fn bytes(bytes: &[u8], field: &Field) -> Value {
         }
         _ = write!(text, "{byte:02x}");
     }
-    typed(text, if is_uuid { TextType::Uuid } else { TextType::Bytes })
+    typed(
+        text,
+        if is_uuid {
+            TextType::Uuid
+        } else {
+            TextType::Bytes
+        },
+    )
 }
 
 fn text(text: &str, field: &Field) -> Value {
@@ -160,7 +197,11 @@ fn text(text: &str, field: &Field) -> Value {
 }
 
 fn list(item_field: &Field, items: &dyn Array) -> Value {
-    Value::List((0..items.len()).map(|row| value_at(item_field, items, row)).collect())
+    Value::List(
+        (0..items.len())
+            .map(|row| value_at(item_field, items, row))
+            .collect(),
+    )
 }
 
 /// Returns the value in one row of an array.
@@ -171,11 +212,25 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
     let widen = |shortest: CompactString| shortest.parse().unwrap_or(f64::NAN).into();
     match array.data_type() {
         DataType::Boolean => array.as_boolean().value(row).into(),
-        DataType::Float16 => widen(array.as_primitive::<Float16Type>().value(row).to_compact_string()),
-        DataType::Float32 => widen(array.as_primitive::<Float32Type>().value(row).to_compact_string()),
+        DataType::Float16 => widen(
+            array
+                .as_primitive::<Float16Type>()
+                .value(row)
+                .to_compact_string(),
+        ),
+        DataType::Float32 => widen(
+            array
+                .as_primitive::<Float32Type>()
+                .value(row)
+                .to_compact_string(),
+        ),
         DataType::Float64 => array.as_primitive::<Float64Type>().value(row).into(),
-        DataType::Decimal32(..) => exact_number(array.as_primitive::<Decimal32Type>().value_as_string(row)),
-        DataType::Decimal64(..) => exact_number(array.as_primitive::<Decimal64Type>().value_as_string(row)),
+        DataType::Decimal32(..) => {
+            exact_number(array.as_primitive::<Decimal32Type>().value_as_string(row))
+        }
+        DataType::Decimal64(..) => {
+            exact_number(array.as_primitive::<Decimal64Type>().value_as_string(row))
+        }
         DataType::Decimal128(_, scale) => {
             let decimals = array.as_primitive::<Decimal128Type>();
             match Number::new(decimals.value(row), *scale) {
@@ -183,7 +238,9 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
                 None => exact_number(decimals.value_as_string(row)),
             }
         }
-        DataType::Decimal256(..) => exact_number(array.as_primitive::<Decimal256Type>().value_as_string(row)),
+        DataType::Decimal256(..) => {
+            exact_number(array.as_primitive::<Decimal256Type>().value_as_string(row))
+        }
         DataType::Utf8 => text(array.as_string::<i32>().value(row), field),
         DataType::LargeUtf8 => text(array.as_string::<i64>().value(row), field),
         DataType::Utf8View => text(array.as_string_view().value(row), field),
@@ -193,7 +250,12 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
         DataType::FixedSizeBinary(_) => bytes(array.as_fixed_size_binary().value(row), field),
         DataType::Timestamp(unit, zone) => timestamp(count_at(array, row), *unit, zone.is_some()),
         DataType::Date32 => date(array.as_primitive::<Date32Type>().value(row).into()),
-        DataType::Date64 => date(array.as_primitive::<Date64Type>().value(row).div_euclid(SECONDS_PER_DAY * 1000)),
+        DataType::Date64 => date(
+            array
+                .as_primitive::<Date64Type>()
+                .value(row)
+                .div_euclid(SECONDS_PER_DAY * 1000),
+        ),
         DataType::Time32(unit) | DataType::Time64(unit) => time_of_day(count_at(array, row), *unit),
         DataType::Duration(unit) => Value::Duration(to_micros(count_at(array, row), *unit)),
         DataType::List(item) => list(item, &array.as_list::<i32>().value(row)),
@@ -201,27 +263,40 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
         DataType::FixedSizeList(item, _) => list(item, &array.as_fixed_size_list().value(row)),
         DataType::Struct(fields) => {
             let columns = fields.iter().zip(array.as_struct().columns());
-            let values = columns.map(|(field, column)| (field.name().as_str(), value_at(field, column, row)));
+            let values = columns
+                .map(|(field, column)| (field.name().as_str(), value_at(field, column, row)));
             values.collect::<Row>().into()
         }
         DataType::Map(..) => {
             let entries = array.as_map().value(row);
-            let part = |part: usize, entry| value_at(&entries.fields()[part], entries.column(part), entry);
-            let values = (0..entries.len()).map(|entry| (CompactString::from(part(0, entry).text()), part(1, entry)));
+            let part =
+                |part: usize, entry| value_at(&entries.fields()[part], entries.column(part), entry);
+            let values = (0..entries.len())
+                .map(|entry| (CompactString::from(part(0, entry).text()), part(1, entry)));
             values.collect::<Row>().into()
         }
-        _ => downcast_integer_array!(array => Value::Number(array.value(row).into()), _ => Value::Null),
+        _ => {
+            downcast_integer_array!(array => Value::Number(array.value(row).into()), _ => Value::Null)
+        }
     }
 }
 
 /// Returns the first type in `data_type` that has no mapping to a value, if there is such a type.
 pub(crate) fn unsupported_type(data_type: &DataType) -> Option<&DataType> {
     match data_type {
-        DataType::List(inner) | DataType::LargeList(inner) | DataType::FixedSizeList(inner, _) | DataType::Map(inner, _) => {
-            unsupported_type(inner.data_type())
-        }
-        DataType::Struct(fields) => fields.iter().find_map(|field| unsupported_type(field.data_type())),
-        DataType::Interval(_) | DataType::Dictionary(..) | DataType::RunEndEncoded(..) | DataType::Union(..) | DataType::ListView(_) | DataType::LargeListView(_) => Some(data_type),
+        DataType::List(inner)
+        | DataType::LargeList(inner)
+        | DataType::FixedSizeList(inner, _)
+        | DataType::Map(inner, _) => unsupported_type(inner.data_type()),
+        DataType::Struct(fields) => fields
+            .iter()
+            .find_map(|field| unsupported_type(field.data_type())),
+        DataType::Interval(_)
+        | DataType::Dictionary(..)
+        | DataType::RunEndEncoded(..)
+        | DataType::Union(..)
+        | DataType::ListView(_)
+        | DataType::LargeListView(_) => Some(data_type),
         _ => None,
     }
 }
@@ -236,12 +311,18 @@ impl ArrowColumn {
     }
 
     pub(super) fn slice(&self, start: usize, len: usize) -> Self {
-        Self { array: self.array.slice(start, len), ..self.clone() }
+        Self {
+            array: self.array.slice(start, len),
+            ..self.clone()
+        }
     }
 
     pub(super) fn take(&self, rows: &UInt32Array) -> Self {
         let taken = arrow_select::take::take(&self.array, rows, None);
-        Self { array: taken.expect("the positions are within the array"), ..self.clone() }
+        Self {
+            array: taken.expect("the positions are within the array"),
+            ..self.clone()
+        }
     }
 
     pub(super) fn is_numeric(&self) -> bool {
@@ -272,9 +353,8 @@ impl ArrowColumn {
             DataType::Timestamp(unit, array_zone) if array_zone.is_some() || zone.is_none() => {
                 counts(&self.array).unary(|count| to_micros(count, *unit))
             }
-            DataType::Date32 if zone.is_none() => {
-                counts(&self.array).unary(|days| to_micros(days * SECONDS_PER_DAY, TimeUnit::Second))
-            }
+            DataType::Date32 if zone.is_none() => counts(&self.array)
+                .unary(|days| to_micros(days * SECONDS_PER_DAY, TimeUnit::Second)),
             _ => return None,
         };
         Some((micros, zone))

@@ -9,6 +9,8 @@ pub(crate) mod convert;
 pub(crate) mod from_arrow;
 pub(crate) mod numbers;
 pub(crate) mod selection;
+#[cfg(feature = "parquet")]
+pub(crate) mod to_arrow;
 
 use std::sync::Arc;
 
@@ -52,27 +54,41 @@ pub(crate) struct Origins {
 }
 
 fn find<'a>(columns: &'a NamedColumns, name: &str) -> Option<&'a Column> {
-    columns.iter().find(|(other, _)| other == name).map(|(_, column)| column)
+    columns
+        .iter()
+        .find(|(other, _)| other == name)
+        .map(|(_, column)| column)
 }
 
 impl RowBatch {
     /// Returns a batch whose records are these rows.
     pub(crate) fn from_rows(rows: impl IntoIterator<Item = Row>) -> Self {
         let records: Arc<[Value]> = rows.into_iter().map(Value::from).collect();
-        Self { len: records.len(), records: Some(Column::Values(records)), ..Self::default() }
+        Self {
+            len: records.len(),
+            records: Some(Column::Values(records)),
+            ..Self::default()
+        }
     }
 
     /// Returns a batch of these rows that has a column for each field, if all of the rows have the
     /// same fields.
     pub(crate) fn from_similar_rows(rows: Vec<Row>) -> Self {
-        let Some(first) = rows.first().filter(|first| rows.iter().all(|row| row.names().eq(first.names()))) else {
+        let Some(first) = rows
+            .first()
+            .filter(|first| rows.iter().all(|row| row.names().eq(first.names())))
+        else {
             return Self::from_rows(rows);
         };
         let columns = first.names().enumerate().map(|(position, name)| {
             let values = rows.iter().map(|row| row.fields[position].1.clone());
             (name.into(), Column::from_values(values.collect()))
         });
-        Self { len: rows.len(), columns: columns.collect(), ..Self::default() }
+        Self {
+            len: rows.len(),
+            columns: columns.collect(),
+            ..Self::default()
+        }
     }
 
     /// Returns a reference to each of the batch's rows.
@@ -109,14 +125,18 @@ impl RowBatch {
     pub(crate) fn has_field(&self, name: &str) -> bool {
         match self.column(name) {
             Some(column) => (0..self.len).any(|index| !column.is_absent(index)),
-            None => self.records.is_some() && (0..self.len).any(|index| self.get(index, name).is_some()),
+            None => {
+                self.records.is_some() && (0..self.len).any(|index| self.get(index, name).is_some())
+            }
         }
     }
 
     /// Returns the place that a row was read from.
     pub(crate) fn origin(&self, index: usize) -> Option<RowOrigin> {
         if let Some(Origins { first, offsets }) = &self.origins {
-            let offset = offsets.as_ref().map_or(index as u64, |offsets| offsets.value(index).into());
+            let offset = offsets
+                .as_ref()
+                .map_or(index as u64, |offsets| offsets.value(index).into());
             return Some(first.plus(offset));
         }
         match &self.records {
@@ -130,7 +150,9 @@ impl RowBatch {
 
     /// Returns the key under which a `combine` produced a row, or null for any other row.
     pub(crate) fn key(&self, index: usize) -> Value {
-        self.keys.as_ref().map_or(Value::Null, |keys| keys.value(index))
+        self.keys
+            .as_ref()
+            .map_or(Value::Null, |keys| keys.value(index))
     }
 
     /// Returns one row with all of its fields.
@@ -143,7 +165,11 @@ impl RowBatch {
                 }
                 row
             }
-            _ => self.columns.iter().map(|(name, column)| (name.clone(), column.value(index))).collect(),
+            _ => self
+                .columns
+                .iter()
+                .map(|(name, column)| (name.clone(), column.value(index)))
+                .collect(),
         };
         row.origin = self.origin(index);
         row

@@ -39,8 +39,14 @@ pub(crate) struct Number {
 impl Number {
     #[inline]
     pub(crate) fn new(mantissa: impl TryInto<i64>, scale: impl TryInto<u8>) -> Option<Self> {
-        let scale = scale.try_into().ok().filter(|&scale| usize::from(scale) <= MAX_DIGITS)?;
-        Some(Self { mantissa: mantissa.try_into().ok()?, scale })
+        let scale = scale
+            .try_into()
+            .ok()
+            .filter(|&scale| usize::from(scale) <= MAX_DIGITS)?;
+        Some(Self {
+            mantissa: mantissa.try_into().ok()?,
+            scale,
+        })
     }
 
     /// Parses digits with an optional minus sign, and optional decimals after `point`.
@@ -66,7 +72,10 @@ impl Number {
             return Some(number);
         }
         // A mantissa has no negative zero.
-        (magnitude != 0).then_some(Self { mantissa: -number.mantissa, ..number })
+        (magnitude != 0).then_some(Self {
+            mantissa: -number.mantissa,
+            ..number
+        })
     }
 
     /// Removes trailing zeros but keeps one decimal, as the shortest text of a float does.
@@ -92,7 +101,13 @@ impl Number {
             let mantissa = (scaled + 0.5_f64.copysign(scaled)) as i64;
             if (mantissa as f64 / power).to_bits() == float.to_bits() {
                 *scale = tried;
-                return Some(Self { mantissa, scale: tried }.shortest());
+                return Some(
+                    Self {
+                        mantissa,
+                        scale: tried,
+                    }
+                    .shortest(),
+                );
             }
         }
         Self::parse(float.to_compact_string().as_bytes(), b'.')
@@ -105,7 +120,9 @@ impl Number {
                 Self::new(number.mantissa(), number.scale())
             }
             Value::Float(bits) => Self::from_float(f64::from_bits(*bits), &mut 1),
-            Value::Text(text, locale, _) => Self::parse(text.as_bytes(), decimal_point(locale.decimal_comma)),
+            Value::Text(text, locale, _) => {
+                Self::parse(text.as_bytes(), decimal_point(locale.decimal_comma))
+            }
             _ => None,
         }
     }
@@ -119,7 +136,10 @@ impl Number {
     #[inline]
     pub(crate) fn aligned_with(self, other: Self) -> (i128, i128) {
         let scale = self.scale.max(other.scale);
-        let rescale = |number: Self| i128::from(number.mantissa) * i128::from(POWERS_OF_TEN[usize::from(scale - number.scale)]);
+        let rescale = |number: Self| {
+            i128::from(number.mantissa)
+                * i128::from(POWERS_OF_TEN[usize::from(scale - number.scale)])
+        };
         (rescale(self), rescale(other))
     }
 
@@ -144,7 +164,10 @@ pub(crate) struct Numbers {
 
 impl Numbers {
     pub(crate) fn with_scale(mantissas: Int64Array, scale: u8) -> Self {
-        Self { scales: vec![scale; mantissas.len()].into(), mantissas }
+        Self {
+            scales: vec![scale; mantissas.len()].into(),
+            mantissas,
+        }
     }
 
     /// Builds a column of `len` rows from the numbers that `number_at` gives for the rows that are
@@ -164,19 +187,27 @@ impl Numbers {
                 *scale = number.scale;
             }
         }
-        Some(Self { mantissas: Int64Array::new(mantissas.into(), nulls), scales: scales.into() })
+        Some(Self {
+            mantissas: Int64Array::new(mantissas.into(), nulls),
+            scales: scales.into(),
+        })
     }
 
     pub(crate) fn from_floats(floats: &Float64Array) -> Option<Self> {
         let values = floats.values();
         let mut scale = 1;
-        Self::try_build(floats.len(), floats.nulls().cloned(), |row| Number::from_float(values[row], &mut scale))
+        Self::try_build(floats.len(), floats.nulls().cloned(), |row| {
+            Number::from_float(values[row], &mut scale)
+        })
     }
 
     /// Returns the number in a row, which is arbitrary if the row is null.
     #[inline]
     pub(crate) fn number(&self, row: usize) -> Number {
-        Number { mantissa: self.mantissas.values()[row], scale: self.scales[row] }
+        Number {
+            mantissa: self.mantissas.values()[row],
+            scale: self.scales[row],
+        }
     }
 
     #[inline]
@@ -185,13 +216,20 @@ impl Numbers {
     }
 
     pub(crate) fn slice(&self, start: usize, len: usize) -> Self {
-        Self { mantissas: self.mantissas.slice(start, len), scales: self.scales.slice(start, len) }
+        Self {
+            mantissas: self.mantissas.slice(start, len),
+            scales: self.scales.slice(start, len),
+        }
     }
 
     pub(crate) fn take(&self, rows: &UInt32Array) -> Self {
         Self {
             mantissas: super::column::take_array(&self.mantissas, rows),
-            scales: rows.values().iter().map(|&row| self.scales[row as usize]).collect(),
+            scales: rows
+                .values()
+                .iter()
+                .map(|&row| self.scales[row as usize])
+                .collect(),
         }
     }
 }

@@ -19,14 +19,27 @@ enum SelectedRows {
 impl<'a> Selection<'a> {
     /// Selects all rows of a batch.
     pub(crate) fn all(batch: &'a RowBatch) -> Self {
-        Self { batch, rows: SelectedRows::Consecutive { start: 0, len: batch.len } }
+        Self {
+            batch,
+            rows: SelectedRows::Consecutive {
+                start: 0,
+                len: batch.len,
+            },
+        }
     }
 
     /// Selects the rows at the given positions, which may repeat.
     pub(crate) fn listed(batch: &'a RowBatch, positions: Vec<u32>) -> Self {
         let start = positions.first().copied().unwrap_or_default();
-        let rows = if positions.iter().copied().eq(start..start + positions.len() as u32) {
-            SelectedRows::Consecutive { start: start as usize, len: positions.len() }
+        let rows = if positions
+            .iter()
+            .copied()
+            .eq(start..start + positions.len() as u32)
+        {
+            SelectedRows::Consecutive {
+                start: start as usize,
+                len: positions.len(),
+            }
         } else {
             SelectedRows::Listed(positions.into())
         };
@@ -35,7 +48,12 @@ impl<'a> Selection<'a> {
 
     /// Returns a selection for each run of elements that refer to one batch.
     pub(crate) fn runs(elements: &'a [TableRow]) -> impl Iterator<Item = Self> {
-        RowRef::runs(elements).map(|run| Self::listed(run[0].batch(), run.iter().map(|row| row.index() as u32).collect()))
+        RowRef::runs(elements).map(|run| {
+            Self::listed(
+                run[0].batch(),
+                run.iter().map(|row| row.index() as u32).collect(),
+            )
+        })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -70,14 +88,26 @@ impl<'a> Selection<'a> {
     /// Returns a batch of the selected rows that has their keys and origins, and no fields.
     pub(crate) fn without_fields(&self) -> RowBatch {
         let batch = self.batch;
-        let origins = batch.origins.as_ref().map(|Origins { first, offsets }| match (&self.rows, offsets) {
-            (SelectedRows::Consecutive { start, .. }, None) => Origins { first: first.plus(*start as u64), offsets: None },
-            (SelectedRows::Listed(positions), None) => Origins { first: first.clone(), offsets: Some(positions.clone()) },
-            (_, Some(offsets)) => Origins {
-                first: first.clone(),
-                offsets: Some(UInt32Array::from_iter_values((0..self.len()).map(|row| offsets.value(self.position(row))))),
-            },
-        });
+        let origins =
+            batch
+                .origins
+                .as_ref()
+                .map(|Origins { first, offsets }| match (&self.rows, offsets) {
+                    (SelectedRows::Consecutive { start, .. }, None) => Origins {
+                        first: first.plus(*start as u64),
+                        offsets: None,
+                    },
+                    (SelectedRows::Listed(positions), None) => Origins {
+                        first: first.clone(),
+                        offsets: Some(positions.clone()),
+                    },
+                    (_, Some(offsets)) => Origins {
+                        first: first.clone(),
+                        offsets: Some(UInt32Array::from_iter_values(
+                            (0..self.len()).map(|row| offsets.value(self.position(row))),
+                        )),
+                    },
+                });
         RowBatch {
             len: self.len(),
             keys: batch.keys.as_ref().map(|keys| self.pick(keys)),
@@ -88,9 +118,18 @@ impl<'a> Selection<'a> {
 
     /// Returns a batch of the selected rows.
     pub(crate) fn to_batch(&self) -> RowBatch {
-        let pick_all = |columns: &NamedColumns| columns.iter().map(|(name, column)| (name.clone(), self.pick(column))).collect();
+        let pick_all = |columns: &NamedColumns| {
+            columns
+                .iter()
+                .map(|(name, column)| (name.clone(), self.pick(column)))
+                .collect()
+        };
         RowBatch {
-            records: self.batch.records.as_ref().map(|records| self.pick(records)),
+            records: self
+                .batch
+                .records
+                .as_ref()
+                .map(|records| self.pick(records)),
             record_fields: pick_all(&self.batch.record_fields),
             columns: pick_all(&self.batch.columns),
             ..self.without_fields()

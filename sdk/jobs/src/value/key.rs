@@ -58,13 +58,17 @@ impl Value {
     /// Returns the number that text spells, unless the text is likely to be an identifier.
     pub(crate) fn spelled_number(&self) -> Option<Decimal> {
         let text = self.text();
-        let is_numeric = |letter: char| letter.is_ascii_digit() || letter.is_whitespace() || "+-.,".contains(letter);
+        let is_numeric = |letter: char| {
+            letter.is_ascii_digit() || letter.is_whitespace() || "+-.,".contains(letter)
+        };
         if has_leading_zero(&text) || !text.chars().all(is_numeric) {
             return None;
         }
         // A number that has been rounded to 28 digits could equal a different number.
         let digits = text.bytes().filter(u8::is_ascii_digit).count();
-        self.number().ok().filter(|_| digits <= Decimal::MAX_SCALE as usize)
+        self.number()
+            .ok()
+            .filter(|_| digits <= Decimal::MAX_SCALE as usize)
     }
 
     /// Returns the time that text spells with a four-digit year.
@@ -72,10 +76,20 @@ impl Value {
         let Self::Text(text, locale, _) = self else {
             return None;
         };
-        let has_year = text.as_bytes().windows(4).any(|run| run.iter().all(u8::is_ascii_digit));
+        let has_year = text
+            .as_bytes()
+            .windows(4)
+            .any(|run| run.iter().all(u8::is_ascii_digit));
         // A time has microseconds, so texts that differ in later decimals would become equal.
-        let decimals = text.rsplit_once('.').filter(|(before, _)| before.contains(':')).map_or("", |(_, after)| after);
-        let has_nanos = decimals.bytes().take_while(u8::is_ascii_digit).skip(6).any(|digit| digit != b'0');
+        let decimals = text
+            .rsplit_once('.')
+            .filter(|(before, _)| before.contains(':'))
+            .map_or("", |(_, after)| after);
+        let has_nanos = decimals
+            .bytes()
+            .take_while(u8::is_ascii_digit)
+            .skip(6)
+            .any(|digit| digit != b'0');
         if !has_year || has_nanos {
             return None;
         }
@@ -106,7 +120,9 @@ impl Value {
                 Ok(number) => number.normalize().into(),
                 Err(_) => self,
             },
-            Self::List(items) => Self::List(items.iter().cloned().map(Self::into_canonical).collect()),
+            Self::List(items) => {
+                Self::List(items.iter().cloned().map(Self::into_canonical).collect())
+            }
             Self::Map(row) => {
                 let mut canonical = row.map_values(|value| value.clone().into_canonical());
                 canonical.fields.sort();
@@ -119,7 +135,9 @@ impl Value {
     /// Returns the value with `convert` applied to each value in it that is not a list or a map.
     fn map_scalars(&self, convert: &impl Fn(&Self) -> Self) -> Self {
         match self {
-            Self::List(items) => Self::List(items.iter().map(|item| item.map_scalars(convert)).collect()),
+            Self::List(items) => {
+                Self::List(items.iter().map(|item| item.map_scalars(convert)).collect())
+            }
             Self::Map(row) => row.map_values(|value| value.map_scalars(convert)).into(),
             _ => convert(self),
         }
@@ -179,7 +197,10 @@ impl Value {
     pub(crate) fn may_be_version(&self) -> bool {
         match self {
             Self::Text(text, locale, TextType::Plain) => {
-                !locale.decimal_comma && !is_plain_key(text) && text.contains('.') && self.spelled_number().is_some()
+                !locale.decimal_comma
+                    && !is_plain_key(text)
+                    && text.contains('.')
+                    && self.spelled_number().is_some()
             }
             _ => false,
         }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use chrono::{Datelike, NaiveDate};
 use compact_str::{CompactString, ToCompactString};
-use panewise::io::{LocalMeaning, Locale, TextType};
+use panewise::io::{Locale, TextType};
 use panewise::time::{Spelling, Timestamp, Zone};
 use rust_decimal::Decimal;
 
@@ -181,7 +181,9 @@ impl Value {
         } else if text.contains(',') && parse_number(&text.replace([',', '.'], "")).is_some() {
             "; a comma could mark decimals or thousands, so state `decimal_comma` or write numbers \
              without one"
-        } else if ["na", "n/a", "#n/a", "null", "none", "-", "?", "\\n"].contains(&&*text.trim().to_lowercase()) {
+        } else if ["na", "n/a", "#n/a", "null", "none", "-", "?", "\\n"]
+            .contains(&&*text.trim().to_lowercase())
+        {
             "; if it stands for a missing value, list it in the `missing` option of the `read`"
         } else if text.parse::<f64>().is_ok() {
             " that fits in 28 digits"
@@ -197,7 +199,9 @@ impl Value {
             Self::Time(time, _) => return Ok(*time),
             Self::Text(text, locale, _) if !is_time_name(text) => match locale.times.parse(text) {
                 Ok(time) => return Ok(time),
-                Err(error) => format!("{error}, or state its format with `parseTime(FIELD, PATTERN)`"),
+                Err(error) => {
+                    format!("{error}, or state its format with `parseTime(FIELD, PATTERN)`")
+                }
             },
             _ => format!("{} is not a time", self.quoted()),
         };
@@ -220,47 +224,6 @@ impl Value {
         let date = text.split([' ', 'T']).next().unwrap_or_default();
         let mut parts = date.split(['/', '-', '.']);
         parts.clone().count() == 3 && parts.all(|part| part.parse::<u16>().is_ok())
-    }
-
-    /// Returns the way in which the locale changes the meaning of this text. Returns `None` if the
-    /// text would mean the same in the default locale, or if the value is not text.
-    pub(crate) fn local_meaning(&self) -> Option<LocalMeaning> {
-        let Self::Text(text, locale, _) = self else {
-            return None;
-        };
-        if locale
-            .plain_number(text)
-            .is_some_and(|plain| plain != text.trim())
-        {
-            return Some(LocalMeaning::Number);
-        }
-        if locale.times == Spelling::default() || !has_digit(text) {
-            return None;
-        }
-        if text.starts_with(['[', '(', '{']) {
-            // The text may be a range or an array as PostgreSQL writes them.
-            let mut bounds = text
-                .split(',')
-                .map(|bound| bound.trim_matches(['[', ']', '(', ')', '{', '}', '"', ' ']));
-            return bounds.find_map(|bound| {
-                Self::Text(bound.into(), *locale, TextType::Plain).local_meaning()
-            });
-        }
-        // `locale.times` is a `Spelling`: the order of day and month, and the time zone. The text
-        // is parsed with and without each, to see which of them changes the result.
-        let time = locale.times.parse(text).ok()?;
-        let zoneless_spelling = Spelling {
-            zone: None,
-            ..locale.times
-        };
-        let time_without_zone = zoneless_spelling.parse(text).ok();
-        if Spelling::default().parse(text).ok() != time_without_zone {
-            Some(LocalMeaning::Date)
-        } else if time_without_zone != Some(time) {
-            Some(LocalMeaning::Zone)
-        } else {
-            None
-        }
     }
 
     /// Returns the locale of text, or a locale with just the zone of a time. Any other value has
@@ -331,7 +294,9 @@ impl Value {
                     item.localize(locale);
                 }
             }
-            Self::Text(text, current, text_type) if *current == Locale::default() && has_digit(text) => {
+            Self::Text(text, current, text_type)
+                if *current == Locale::default() && has_digit(text) =>
+            {
                 *current = locale_for(*text_type, locale);
             }
             Self::Time(_, zone @ None) => *zone = locale.times.zone,

@@ -24,15 +24,24 @@ impl Value {
     pub(crate) fn to_numeric(&self) -> Result<Self, String> {
         let decimal = self.number();
         if let Ok(number) = decimal
-            && (matches!(self, Self::Number(_)) || (number.scale() < Decimal::MAX_SCALE && !number.is_zero()))
+            && (matches!(self, Self::Number(_))
+                || (number.scale() < Decimal::MAX_SCALE && !number.is_zero()))
         {
             return Ok(Self::Number(number));
         }
         match (decimal, self.nearest_f64()) {
-            (Ok(number), Some(float)) if float.abs() < MIN_PRECISE_DECIMAL && to_float(number) != float => Ok(float.into()),
+            (Ok(number), Some(float))
+                if float.abs() < MIN_PRECISE_DECIMAL && to_float(number) != float =>
+            {
+                Ok(float.into())
+            }
             (Ok(number), _) => Ok(Self::Number(number)),
             // A long run of digits is more likely an identifier, which a float would change.
-            (Err(_), Some(float)) if matches!(self, Self::Float(_)) || self.text().contains(['e', 'E', '.']) => Ok(float.into()),
+            (Err(_), Some(float))
+                if matches!(self, Self::Float(_)) || self.text().contains(['e', 'E', '.']) =>
+            {
+                Ok(float.into())
+            }
             (Err(error), _) => Err(error),
         }
     }

@@ -41,7 +41,9 @@ impl fmt::Display for RowOrigin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(origin) => origin.fmt(f),
-            Self::Row(path, rows_before) => write!(f, "{}, row {}", path.display(), rows_before + 1),
+            Self::Row(path, rows_before) => {
+                write!(f, "{}, row {}", path.display(), rows_before + 1)
+            }
         }
     }
 }
@@ -89,8 +91,14 @@ impl Row {
 
     /// Returns a row that has the same names, and the values that `convert` gives.
     pub(crate) fn map_values(&self, convert: impl Fn(&Value) -> Value) -> Self {
-        let fields = self.fields.iter().map(|(name, value)| (name.clone(), convert(value)));
-        Self { fields: fields.collect(), origin: self.origin.clone() }
+        let fields = self
+            .fields
+            .iter()
+            .map(|(name, value)| (name.clone(), convert(value)));
+        Self {
+            fields: fields.collect(),
+            origin: self.origin.clone(),
+        }
     }
 
     pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {

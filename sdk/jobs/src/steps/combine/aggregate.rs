@@ -87,7 +87,9 @@ impl Aggregate {
                 _ => Ok(true.into()),
             },
             Self::Sum(_) | Self::Mean(_) => match value.to_numeric()? {
-                Value::Float(bits) if !f64::from_bits(bits).is_finite() => Err(format!("{} is not a finite number", value.quoted())),
+                Value::Float(bits) if !f64::from_bits(bits).is_finite() => {
+                    Err(format!("{} is not a finite number", value.quoted()))
+                }
                 number => Ok(number),
             },
             Self::Min(_) | Self::Max(_) => value.to_quantity(),
@@ -125,7 +127,11 @@ fn is_better(aggregate: &Aggregate, candidate: &Value, best: &Value) -> Option<b
         Value::Number(number) => number.scale(),
         _ => 0,
     };
-    Some(order.then_with(|| scale(candidate).cmp(&scale(best)).then(candidate.cmp(best))).is_gt())
+    Some(
+        order
+            .then_with(|| scale(candidate).cmp(&scale(best)).then(candidate.cmp(best)))
+            .is_gt(),
+    )
 }
 
 impl Accumulator {

@@ -56,7 +56,8 @@ impl Combiner {
                 *part = part.to_first_revision();
             }
             let group_part = part.to_group_key(rule);
-            needs_typed_key |= *part != group_part || (rule == KeyRule::ByMeaning && part.may_be_version());
+            needs_typed_key |=
+                *part != group_part || (rule == KeyRule::ByMeaning && part.may_be_version());
             group_parts.push(group_part);
         }
         // A key of one part is that part itself.
@@ -64,7 +65,10 @@ impl Combiner {
             1 => parts.swap_remove(0),
             _ => Value::List(parts.into_iter().collect()),
         };
-        RowKey { group_key: join(group_parts), typed_key: needs_typed_key.then(|| join(parts)) }
+        RowKey {
+            group_key: join(group_parts),
+            typed_key: needs_typed_key.then(|| join(parts)),
+        }
     }
 
     /// Fails if a group's rows spell a part of their key in two ways that may mean different things.
@@ -73,8 +77,13 @@ impl Combiner {
             return Ok(());
         }
         for (position, expression) in self.by.definitions().enumerate() {
-            let parts = typed_keys.values().filter_map(|key| key_parts(key, self.by.len()).get(position));
-            let mut spellings: Vec<_> = parts.filter(|part| part.may_be_version()).map(Value::text).collect();
+            let parts = typed_keys
+                .values()
+                .filter_map(|key| key_parts(key, self.by.len()).get(position));
+            let mut spellings: Vec<_> = parts
+                .filter(|part| part.may_be_version())
+                .map(Value::text)
+                .collect();
             spellings.sort();
             spellings.dedup();
             if let [first, second, ..] = &spellings[..] {
@@ -125,7 +134,7 @@ impl CombineFn<AggregateValues> for Combiner {
 
     fn result(&self, group: &GroupAccumulator) -> Result<AggregateValues, BoxError> {
         self.check_spellings(&group.keys)?;
-let mut results = AggregateValues::new();
+        let mut results = AggregateValues::new();
         for (aggregate, accumulator) in self.fields.definitions().zip(&group.fields) {
             results.push(accumulator.result(aggregate)?);
         }
@@ -159,4 +168,3 @@ let mut results = AggregateValues::new();
         format!("{} by {key:?}", aggregates.join(", "))
     }
 }
-

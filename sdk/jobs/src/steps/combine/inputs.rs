@@ -28,8 +28,16 @@ impl<'a> Inputs<'a> {
         Ok(Self {
             combiner,
             rows,
-            arguments: combiner.fields.definitions().map(argument).collect::<Result<_>>()?,
-            key_parts: combiner.by.definitions().map(|part| part.column(rows)).collect::<Result<_>>()?,
+            arguments: combiner
+                .fields
+                .definitions()
+                .map(argument)
+                .collect::<Result<_>>()?,
+            key_parts: combiner
+                .by
+                .definitions()
+                .map(|part| part.column(rows))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -43,20 +51,32 @@ impl<'a> Inputs<'a> {
             && !text.is_empty()
             && is_plain_key(text)
         {
-            return Ok(RowKey { group_key: text.into(), typed_key: None });
+            return Ok(RowKey {
+                group_key: text.into(),
+                typed_key: None,
+            });
         }
         let parts = self.combiner.by.definitions().zip(&self.key_parts);
-        let parts = parts.map(|(expression, column)| expression.convert(self.rows, column, row, Value::into_key));
+        let parts = parts.map(|(expression, column)| {
+            expression.convert(self.rows, column, row, Value::into_key)
+        });
         Ok(self.combiner.row_key(parts.collect::<Result<_>>()?))
     }
 
     /// Returns the value that a row contributes to `aggregate`, which is at `position`.
     #[inline]
-    pub(super) fn argument(&self, position: usize, aggregate: &Aggregate, row: usize) -> Result<Value> {
+    pub(super) fn argument(
+        &self,
+        position: usize,
+        aggregate: &Aggregate,
+        row: usize,
+    ) -> Result<Value> {
         let Some(expression) = aggregate.expression() else {
             return Ok(true.into());
         };
-        let value = expression.convert(self.rows, &self.arguments[position], row, |value| aggregate.input(value))?;
+        let value = expression.convert(self.rows, &self.arguments[position], row, |value| {
+            aggregate.input(value)
+        })?;
         if matches!(value, Value::Time(_, Some(_))) && is_first_revision(&self.combiner.revision) {
             return Ok(value.to_first_revision());
         }
@@ -80,7 +100,9 @@ impl<'a> Inputs<'a> {
             };
             for (row, (_, values)) in pairs[first..].iter_mut().enumerate() {
                 values.push(match &numbers {
-                    Some(numbers) => numbers.get(row).map_or(Value::Null, |number| number.to_decimal().into()),
+                    Some(numbers) => numbers
+                        .get(row)
+                        .map_or(Value::Null, |number| number.to_decimal().into()),
                     None => self.argument(position, aggregate, row)?,
                 });
             }

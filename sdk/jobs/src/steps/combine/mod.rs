@@ -12,7 +12,6 @@ use arrow_array::Int64Array;
 use panewise::Result;
 use panewise::batch::{Batch, Mapping};
 use panewise::combine::BatchGrouping;
-use panewise::prelude::*;
 use panewise::time::Zone;
 use serde::Deserialize;
 
@@ -108,8 +107,15 @@ impl Output {
         let mut parts = vec![Vec::with_capacity(len); part_count];
         let mut results = vec![Vec::with_capacity(len); aggregate_count];
         for (group_key, mut values) in panes.values {
-            let typed_key = if values.len() > aggregate_count { values.pop() } else { None };
-            for (column, part) in parts.iter_mut().zip(key_parts(typed_key.as_ref().unwrap_or(&group_key), part_count)) {
+            let typed_key = if values.len() > aggregate_count {
+                values.pop()
+            } else {
+                None
+            };
+            for (column, part) in parts.iter_mut().zip(key_parts(
+                typed_key.as_ref().unwrap_or(&group_key),
+                part_count,
+            )) {
                 column.push(part.clone());
             }
             for (column, value) in results.iter_mut().zip(values) {
@@ -124,14 +130,25 @@ impl Output {
             let windows = (0..len).map(|row| panes.columns.info(row).window);
             let starts = windows.clone().map(|window| window.start.as_micros());
             let ends = windows.map(|window| window.end.as_micros());
-            columns.push(Column::Times(Int64Array::from_iter_values(starts), self.window_zone));
-            columns.push(Column::Times(Int64Array::from_iter_values(ends), self.window_zone));
+            columns.push(Column::Times(
+                Int64Array::from_iter_values(starts),
+                self.window_zone,
+            ));
+            columns.push(Column::Times(
+                Int64Array::from_iter_values(ends),
+                self.window_zone,
+            ));
         }
-        columns.extend(parts.into_iter().map(|values| Column::Values(values.into())));
+        columns.extend(
+            parts
+                .into_iter()
+                .map(|values| Column::Values(values.into())),
+        );
         for (aggregate, values) in self.combiner.fields.definitions().zip(results) {
             columns.push(match aggregate {
                 Aggregate::Count(_) | Aggregate::CountDistinct(_) => {
-                    let count = |value: &Value| value.number().map_or(0, |count| count.mantissa() as i64);
+                    let count =
+                        |value: &Value| value.number().map_or(0, |count| count.mantissa() as i64);
                     Column::Integers(Int64Array::from_iter_values(values.iter().map(count)))
                 }
                 _ => Column::from_values(values),
@@ -143,7 +160,10 @@ impl Output {
             keys: Some(Column::Values(keys.into())),
             ..RowBatch::default()
         };
-        Batch { values: batch.into_rows().collect(), columns: panes.columns }
+        Batch {
+            values: batch.into_rows().collect(),
+            columns: panes.columns,
+        }
     }
 }
 
@@ -177,7 +197,9 @@ impl Transform for Combine {
             window_zone: rows.window_zone,
         };
         let panes = rows.table.combine_batches(Grouping(combiner));
-        let table = panes.map_batches("to_table", Mapping::ValuesByWindow, move |panes| Ok(output.to_table(panes)));
+        let table = panes.map_batches("to_table", Mapping::ValuesByWindow, move |panes| {
+            Ok(output.to_table(panes))
+        });
         Ok(Rows {
             key_names: self.by.names().map(String::from).collect(),
             window_zone: rows.window_zone,

@@ -65,11 +65,15 @@ impl KeyCodes {
         let count_before = self.count;
         let codes = match column {
             Column::Text(texts, locale) => {
-                let position = self.locales.iter().position(|other| other == locale).unwrap_or_else(|| {
-                    self.locales.push(*locale);
-                    self.texts.push(HashMap::default());
-                    self.locales.len() - 1
-                });
+                let position = self
+                    .locales
+                    .iter()
+                    .position(|other| other == locale)
+                    .unwrap_or_else(|| {
+                        self.locales.push(*locale);
+                        self.texts.push(HashMap::default());
+                        self.locales.len() - 1
+                    });
                 let known = &mut self.texts[position];
                 let code = |(row, &view): (usize, &u128)| {
                     if texts.is_null(row) {
@@ -86,8 +90,13 @@ impl KeyCodes {
                 };
                 texts.views().iter().enumerate().map(code).collect()
             }
-            Column::Integers(integers) => integers.iter().map(|integer| integer.map_or(NULL_CODE, integer_code)).collect(),
-            _ => (0..len).map(|row| self.of_value(column.value(row))).collect(),
+            Column::Integers(integers) => integers
+                .iter()
+                .map(|integer| integer.map_or(NULL_CODE, integer_code))
+                .collect(),
+            _ => (0..len)
+                .map(|row| self.of_value(column.value(row)))
+                .collect(),
         };
         self.bytes += (self.count - count_before) as usize * VALUE_ENTRY_BYTES;
         codes
@@ -100,7 +109,11 @@ impl KeyCodes {
         {
             return integer_code(integer);
         }
-        Self::numbered(self.values.get(&value).copied(), &mut self.count, |number| _ = self.values.insert(value, number))
+        Self::numbered(
+            self.values.get(&value).copied(),
+            &mut self.count,
+            |number| _ = self.values.insert(value, number),
+        )
     }
 
     /// Returns the code of each row's key, which has a column for each part.
@@ -153,12 +166,19 @@ pub(super) struct Partials {
 
 impl Partials {
     pub(super) fn new(combiner: Arc<Combiner>) -> Self {
-        Self { combiner, hasher: RandomState::default(), codes: KeyCodes::default(), slices: Vec::new(), bytes: 0 }
+        Self {
+            combiner,
+            hasher: RandomState::default(),
+            codes: KeyCodes::default(),
+            slices: Vec::new(),
+            bytes: 0,
+        }
     }
 
     /// Returns the position of each row's group within the row's slice, and adds the new groups.
     fn find_groups(&mut self, inputs: &Inputs<'_>, slices: &[u32]) -> Result<Vec<u32>> {
-        let group_bytes = size_of::<(GroupIndex, Value, GroupAccumulator)>() + self.combiner.fields.len().saturating_sub(1) * size_of::<Accumulator>();
+        let group_bytes = size_of::<(GroupIndex, Value, GroupAccumulator)>()
+            + self.combiner.fields.len().saturating_sub(1) * size_of::<Accumulator>();
         let codes = self.codes.of_keys(&inputs.key_parts, slices.len());
         let mut groups = Vec::with_capacity(slices.len());
         for (row, (code, &slice)) in codes.into_iter().zip(slices).enumerate() {
@@ -178,7 +198,11 @@ impl Partials {
                 bytes += 4 * VALUE_ENTRY_BYTES;
             }
             let group = slice.keys.len() as u32;
-            slice.indexes.insert_unique(hash, GroupIndex { code, group }, |index| hash_of(index.code));
+            slice
+                .indexes
+                .insert_unique(hash, GroupIndex { code, group }, |index| {
+                    hash_of(index.code)
+                });
             slice.keys.push(key.group_key);
             slice.accumulators.push(accumulator);
             slice.bytes += bytes;
@@ -196,13 +220,21 @@ impl Partials {
         for (position, aggregate) in combiner.fields.definitions().enumerate() {
             let column = &inputs.arguments[position];
             let numbers = match aggregate {
-                Aggregate::Sum(_) | Aggregate::Mean(_) | Aggregate::Min(_) | Aggregate::Max(_) => column.to_numbers(len),
+                Aggregate::Sum(_) | Aggregate::Mean(_) | Aggregate::Min(_) | Aggregate::Max(_) => {
+                    column.to_numbers(len)
+                }
                 _ => None,
             };
             for (row, (&slice, &group)) in slices.iter().zip(&groups).enumerate() {
                 let slice = &mut self.slices[slice as usize];
-                match (&mut slice.accumulators[group as usize].fields[position], &numbers, column) {
-                    (Accumulator::Count(count), _, Column::Constant(Value::Bool(true))) => *count += 1,
+                match (
+                    &mut slice.accumulators[group as usize].fields[position],
+                    &numbers,
+                    column,
+                ) {
+                    (Accumulator::Count(count), _, Column::Constant(Value::Bool(true))) => {
+                        *count += 1
+                    }
                     (Accumulator::Sum(sum), Some(numbers), _) => {
                         if let Some(number) = numbers.get(row) {
                             sum.add_for_good(number);
@@ -215,7 +247,9 @@ impl Partials {
                     }
                     (Accumulator::Distinct(counts), ..) => {
                         let value = match column {
-                            Column::Text(texts, _) if texts.is_valid(row) => texts.value(row).into(),
+                            Column::Text(texts, _) if texts.is_valid(row) => {
+                                texts.value(row).into()
+                            }
                             _ => inputs.argument(position, aggregate, row)?,
                         };
                         if let Value::Text(text, ..) = &value
@@ -232,7 +266,9 @@ impl Partials {
                             self.bytes += bytes;
                         }
                     }
-                    (accumulator, ..) => accumulator.add(aggregate, &inputs.argument(position, aggregate, row)?, 1),
+                    (accumulator, ..) => {
+                        accumulator.add(aggregate, &inputs.argument(position, aggregate, row)?, 1)
+                    }
                 }
             }
         }

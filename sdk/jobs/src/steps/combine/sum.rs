@@ -30,8 +30,13 @@ pub(super) struct ExactSum(SmallVec<[Subtotal; 1]>);
 fn digits_of(float: f64) -> Option<(i32, i128)> {
     let text = format!("{float:e}");
     let (digits, exponent) = text.split_once('e')?;
-    let decimals = digits.split_once('.').map_or(0, |(_, decimals)| decimals.len());
-    Some((decimals as i32 - exponent.parse::<i32>().ok()?, digits.replace('.', "").parse().ok()?))
+    let decimals = digits
+        .split_once('.')
+        .map_or(0, |(_, decimals)| decimals.len());
+    Some((
+        decimals as i32 - exponent.parse::<i32>().ok()?,
+        digits.replace('.', "").parse().ok()?,
+    ))
 }
 
 impl ExactSum {
@@ -53,7 +58,12 @@ impl ExactSum {
     pub(super) fn add_for_good(&mut self, number: Number) {
         let scale = i32::from(number.scale);
         if let [(total_scale, count, total)] = &mut self.0[..] {
-            let power = |exponent: i32| POWERS_OF_TEN.get(usize::try_from(exponent).ok()?).copied().map(i128::from);
+            let power = |exponent: i32| {
+                POWERS_OF_TEN
+                    .get(usize::try_from(exponent).ok()?)
+                    .copied()
+                    .map(i128::from)
+            };
             if let Some(power) = power(*total_scale - scale)
                 && let Some(sum) = total.checked_add(i128::from(number.mantissa) * power)
             {
@@ -62,7 +72,8 @@ impl ExactSum {
                 return;
             }
             if *total_scale >= 0
-                && let Some(rescaled) = power(scale - *total_scale).and_then(|power| total.checked_mul(power))
+                && let Some(rescaled) =
+                    power(scale - *total_scale).and_then(|power| total.checked_mul(power))
             {
                 *total_scale = scale;
                 *total = rescaled;
@@ -98,13 +109,16 @@ impl ExactSum {
     /// Returns the sum, with as many decimals as the most precise number has. The sum is a float if
     /// any number is too small or too large for a decimal.
     pub(super) fn total(&self) -> Result<Value> {
-        let (Some(&(least_scale, ..)), Some(&(mut scale, ..))) = (self.0.first(), self.0.last()) else {
+        let (Some(&(least_scale, ..)), Some(&(mut scale, ..))) = (self.0.first(), self.0.last())
+        else {
             return Ok(Decimal::ZERO.into());
         };
         if let Some(total) = self.small_total(scale) {
             return Ok(total.into());
         }
-        let rescaled = |&(own_scale, _, mantissa): &Subtotal| BigInt::from(10).pow(scale.abs_diff(own_scale)) * mantissa;
+        let rescaled = |&(own_scale, _, mantissa): &Subtotal| {
+            BigInt::from(10).pow(scale.abs_diff(own_scale)) * mantissa
+        };
         let mut mantissa: BigInt = self.0.iter().map(rescaled).sum();
         let total = if least_scale < 0 || scale > MAX_DECIMAL_SCALE {
             let float = format!("{mantissa}e{}", -scale).parse::<f64>().ok();
@@ -116,16 +130,23 @@ impl ExactSum {
                 mantissa /= 10;
             }
             let mantissa = i128::try_from(mantissa).ok();
-            mantissa.and_then(|mantissa| Decimal::try_from_i128_with_scale(mantissa, scale as u32).ok()).map(Value::from)
+            mantissa
+                .and_then(|mantissa| Decimal::try_from_i128_with_scale(mantissa, scale as u32).ok())
+                .map(Value::from)
         };
-        total.ok_or_else(|| Error::failed("a sum has over 28 digits before its point").help("divide the values first"))
+        total.ok_or_else(|| {
+            Error::failed("a sum has over 28 digits before its point")
+                .help("divide the values first")
+        })
     }
 
     /// Returns the sum at the given scale, if it can be computed in 128 bits and is a decimal.
     fn small_total(&self, scale: i32) -> Option<Decimal> {
         let mut total = 0_i128;
         for &(own_scale, _, mantissa) in &self.0 {
-            let power = POWERS_OF_TEN.get(scale.abs_diff(own_scale) as usize).filter(|_| own_scale >= 0)?;
+            let power = POWERS_OF_TEN
+                .get(scale.abs_diff(own_scale) as usize)
+                .filter(|_| own_scale >= 0)?;
             total = total.checked_add(mantissa.checked_mul((*power).into())?)?;
         }
         Decimal::try_from_i128_with_scale(total, scale.try_into().ok()?).ok()
@@ -136,7 +157,10 @@ impl ExactSum {
         let count: i64 = self.0.iter().map(|&(_, count, _)| count).sum();
         let mean = match self.total()? {
             Value::Number(total) => total.checked_div(count.into()).map(Value::nearest_float),
-            total => total.float().ok().map(|total| (total / count as f64).into()),
+            total => total
+                .float()
+                .ok()
+                .map(|total| (total / count as f64).into()),
         };
         Ok(mean.unwrap_or(Value::Null))
     }

@@ -37,7 +37,8 @@ struct LookupTable {
 
 /// Returns the error for a left row that has a field with the name of the right step.
 pub(super) fn name_is_taken(right_name: &str) -> Error {
-    invalid_job(format_args!("a row has a field `{right_name}` already")).help("give the other step another name")
+    invalid_job(format_args!("a row has a field `{right_name}` already"))
+        .help("give the other step another name")
 }
 
 /// Returns one text for all parts of a key. It is empty if any part is.
@@ -51,10 +52,18 @@ fn joined_text(parts: &[String]) -> CompactString {
 
 impl Lookup {
     /// Joins `left` with `right`.
-    pub(super) fn apply(self, left: PCollection<TableRow>, right: PCollection<TableRow>) -> PCollection<TableRow> {
+    pub(super) fn apply(
+        self,
+        left: PCollection<TableRow>,
+        right: PCollection<TableRow>,
+    ) -> PCollection<TableRow> {
         let building = Arc::new(self);
         let probing = Arc::clone(&building);
-        left.map_batches_with_table(right, move |rows| building.build(rows), move |input, table| probing.probe(input, table))
+        left.map_batches_with_table(
+            right,
+            move |rows| building.build(rows),
+            move |input, table| probing.probe(input, table),
+        )
     }
 
     fn build(&self, mut right: Vec<(TableRow, Timestamp)>) -> Result<LookupTable> {
@@ -69,7 +78,9 @@ impl Lookup {
             for row in 0..rows.len() {
                 let key = joined_text(&columns.texts(row, false)?);
                 for (part, spelling) in columns.versions(row) {
-                    let earlier = spellings.entry((key.clone(), part)).or_insert_with(|| spelling.clone());
+                    let earlier = spellings
+                        .entry((key.clone(), part))
+                        .or_insert_with(|| spelling.clone());
                     if *earlier != spelling {
                         let mut both = [&*earlier, &spelling];
                         both.sort();
@@ -85,19 +96,35 @@ impl Lookup {
             }
         }
         matches.remove("");
-        let rows = elements.iter().map(|row| row.batch().row(row.index())).collect();
-        Ok(LookupTable { rows: RowBatch::from_similar_rows(rows).into(), matches })
+        let rows = elements
+            .iter()
+            .map(|row| row.batch().row(row.index()))
+            .collect();
+        Ok(LookupTable {
+            rows: RowBatch::from_similar_rows(rows).into(),
+            matches,
+        })
     }
 
     /// Returns the positions of the right rows that each left row matches.
-    fn find_matches<'t>(&self, rows: &Selection<'_>, table: &'t LookupTable) -> Result<Vec<&'t [u32]>> {
+    fn find_matches<'t>(
+        &self,
+        rows: &Selection<'_>,
+        table: &'t LookupTable,
+    ) -> Result<Vec<&'t [u32]>> {
         let columns = KeyColumns::evaluate(&self.left_on, rows)?;
         let find = |key: &str| table.matches.get(key).map_or(&[][..], SmallVec::as_slice);
         let mut found = Vec::with_capacity(rows.len());
         for row in 0..rows.len() {
             found.push(match &columns.columns[..] {
-                [Column::Text(texts, _)] if texts.is_valid(row) && is_plain_key(texts.value(row)) => find(texts.value(row)),
-                [Column::Integers(integers)] if integers.is_valid(row) => find(itoa::Buffer::new().format(integers.value(row))),
+                [Column::Text(texts, _)]
+                    if texts.is_valid(row) && is_plain_key(texts.value(row)) =>
+                {
+                    find(texts.value(row))
+                }
+                [Column::Integers(integers)] if integers.is_valid(row) => {
+                    find(itoa::Buffer::new().format(integers.value(row)))
+                }
                 _ => find(&joined_text(&columns.texts(row, false)?)),
             });
         }
@@ -131,9 +158,15 @@ impl Lookup {
                 return Err(name_is_taken(&self.right_name));
             }
             batch.keys = None;
-            batch.set(&self.right_name, Column::Nested(Arc::clone(&table.rows), UInt32Array::from(right_positions)));
+            batch.set(
+                &self.right_name,
+                Column::Nested(Arc::clone(&table.rows), UInt32Array::from(right_positions)),
+            );
             values.extend(batch.into_rows());
         }
-        Ok(Batch { values, columns: input.columns.select(&input_rows) })
+        Ok(Batch {
+            values,
+            columns: input.columns.select(&input_rows),
+        })
     }
 }

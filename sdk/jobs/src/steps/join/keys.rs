@@ -1,9 +1,9 @@
 //! The keys of a join's rows.
 
+use panewise::Result;
 use panewise::batch::{Batch, Mapping};
 use panewise::combine::Distinct;
 use panewise::prelude::*;
-use panewise::Result;
 
 use crate::expression::Expression;
 use crate::rows::stored_row;
@@ -30,16 +30,29 @@ pub(super) struct KeyColumns<'a> {
 
 impl<'a> KeyColumns<'a> {
     pub(super) fn evaluate(expressions: &'a [Expression], rows: &'a Selection<'a>) -> Result<Self> {
-        let columns = expressions.iter().map(|part| part.column(rows)).collect::<Result<_>>()?;
-        Ok(Self { rows, expressions, columns })
+        let columns = expressions
+            .iter()
+            .map(|part| part.column(rows))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            rows,
+            expressions,
+            columns,
+        })
     }
 
     /// Returns the text by which each part of a row's key is compared.
     pub(super) fn texts(&self, row: usize, is_first_revision: bool) -> Result<Vec<String>> {
         let text = |(part, column): (&Expression, &Column)| {
-            part.convert(self.rows, column, row, |value| value.into_join_key(part.key_rule(is_first_revision)))
+            part.convert(self.rows, column, row, |value| {
+                value.into_join_key(part.key_rule(is_first_revision))
+            })
         };
-        self.expressions.iter().zip(&self.columns).map(text).collect()
+        self.expressions
+            .iter()
+            .zip(&self.columns)
+            .map(text)
+            .collect()
     }
 
     /// Returns the position and the spelling of each part of a row's key that may be a version.
@@ -47,13 +60,18 @@ impl<'a> KeyColumns<'a> {
         let parts = self.expressions.iter().zip(&self.columns).enumerate();
         parts.filter_map(move |(position, (part, column))| {
             let value = column.value(row);
-            (part.key_rule(false) == KeyRule::ByMeaning && value.may_be_version()).then(|| (position, value.text().into()))
+            (part.key_rule(false) == KeyRule::ByMeaning && value.may_be_version())
+                .then(|| (position, value.text().into()))
         })
     }
 }
 
 /// Keys the rows of one side by `key_parts`. A key that has an empty part gets `side_tag`.
-pub(super) fn key_rows(table: PCollection<TableRow>, key_parts: Vec<Expression>, side_tag: u8) -> PCollection<(JoinKey, Row)> {
+pub(super) fn key_rows(
+    table: PCollection<TableRow>,
+    key_parts: Vec<Expression>,
+    side_tag: u8,
+) -> PCollection<(JoinKey, Row)> {
     let revision = table.pipeline().state_revision();
     table.map_batches("key", Mapping::Any, move |input| {
         let mut keys = Vec::with_capacity(input.values.len());
@@ -61,12 +79,19 @@ pub(super) fn key_rows(table: PCollection<TableRow>, key_parts: Vec<Expression>,
             let columns = KeyColumns::evaluate(&key_parts, &rows)?;
             for row in 0..rows.len() {
                 let texts = columns.texts(row, is_first_revision(&revision))?;
-                let tag = if texts.iter().any(String::is_empty) { side_tag } else { MATCHABLE_TAG };
+                let tag = if texts.iter().any(String::is_empty) {
+                    side_tag
+                } else {
+                    MATCHABLE_TAG
+                };
                 keys.push((texts, tag));
             }
         }
         let rows = input.values.iter().map(|row| stored_row(row, &revision));
-        Ok(Batch { values: keys.into_iter().zip(rows).collect(), columns: input.columns })
+        Ok(Batch {
+            values: keys.into_iter().zip(rows).collect(),
+            columns: input.columns,
+        })
     })
 }
 
@@ -89,15 +114,22 @@ pub(super) fn check_spellings(table: PCollection<TableRow>, key_parts: Vec<Expre
             }
             first += rows.len();
         }
-        Ok(Batch { values, columns: input.columns.select(&kept) })
+        Ok(Batch {
+            values,
+            columns: input.columns.select(&kept),
+        })
     });
-    let checked = spellings.combine_per_key(Distinct).try_map(move |((_, position), spellings)| {
-        let mut spellings = Vec::from_iter(spellings);
-        spellings.sort();
-        match &spellings[..] {
-            [first, second, ..] => Err(ambiguous_keys(first, second, &expressions[position].text)),
-            _ => Ok(()),
-        }
-    });
+    let checked = spellings
+        .combine_per_key(Distinct)
+        .try_map(move |((_, position), spellings)| {
+            let mut spellings = Vec::from_iter(spellings);
+            spellings.sort();
+            match &spellings[..] {
+                [first, second, ..] => {
+                    Err(ambiguous_keys(first, second, &expressions[position].text))
+                }
+                _ => Ok(()),
+            }
+        });
     checked.discard();
 }

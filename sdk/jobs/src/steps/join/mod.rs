@@ -20,7 +20,7 @@ use crate::value::Value;
 use keys::{LEFT_ONLY_TAG, RIGHT_ONLY_TAG, check_spellings, key_rows};
 
 /// The size of the largest files whose rows a join copies to every worker.
-const MAX_BROADCAST_BYTES: u64 = 32 << 20;
+const MAX_BROADCAST_BYTES: u64 = 64 << 20;
 
 /// The options of a `join` step.
 #[derive(Deserialize)]
@@ -76,7 +76,10 @@ impl Join {
             JoinRule::ByWindow => !left.has_event_times && !right.has_event_times,
             _ => false,
         };
-        has_same_output && right.bytes.is_some_and(|bytes| bytes <= MAX_BROADCAST_BYTES)
+        has_same_output
+            && right
+                .bytes
+                .is_some_and(|bytes| bytes <= MAX_BROADCAST_BYTES)
     }
 }
 
@@ -108,7 +111,10 @@ impl Transform for Join {
             // A table is small, so it keeps all of its fields.
             right.schema.use_all_fields();
             return Ok(Rows {
-                plain_input: left.plain_input.map(|input| PlainInput { bytes: None, ..input }),
+                plain_input: left.plain_input.map(|input| PlainInput {
+                    bytes: None,
+                    ..input
+                }),
                 ..Rows::new(lookup.apply(left.table, right.table), schema)
             });
         }
@@ -118,7 +124,9 @@ impl Transform for Join {
         if right.plain_input.is_some() {
             check_spellings(right.table.clone(), right_on.clone());
         }
-        let window_zone = left.window_zone.filter(|_| matches!(self.rule, JoinRule::ByWindow));
+        let window_zone = left
+            .window_zone
+            .filter(|_| matches!(self.rule, JoinRule::ByWindow));
 
         // `RemovedByJoin` makes a later step that groups by window fail validation, unless a
         // `window` step comes first.
@@ -168,7 +176,7 @@ impl Transform for Join {
         Ok(Rows {
             window_status,
             window_zone,
-..Rows::new(to_table(joined), schema)
+            ..Rows::new(to_table(joined), schema)
         })
     }
 }

@@ -82,6 +82,19 @@ pub trait SourceExt: Source + Sized {
     ) -> Timed<Self> {
         Timed::new(self, fallible_extractor(time))
     }
+
+    /// Works like [`try_event_time`](Self::try_event_time) with a closure that takes many elements
+    /// at once, as suits columnar data. The closure must append the time of each element in turn. If
+    /// an element has no time, the closure must stop there and return the error.
+    fn try_event_times(
+        self,
+        times: impl Fn(&[Self::Item], &mut Vec<Timestamp>) -> Result<(), BoxError>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Timed<Self> {
+        Timed::new(self, Arc::new(times))
+    }
 }
 
 impl<S: Source> SourceExt for S {}
@@ -185,6 +198,16 @@ impl<S: Source> Timed<S> {
         time: impl Fn(&S::Item) -> Result<Timestamp, E> + Send + Sync + 'static,
     ) -> Self {
         self.timing.clock = Some(fallible_extractor(time));
+        self
+    }
+
+    /// Works like [`try_clock`](Self::try_clock) with a closure that takes many elements at once, as
+    /// for [`try_event_times`](SourceExt::try_event_times).
+    pub fn try_clocks(
+        mut self,
+        times: impl Fn(&[S::Item], &mut Vec<Timestamp>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        self.timing.clock = Some(Arc::new(times));
         self
     }
 

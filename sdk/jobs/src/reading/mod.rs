@@ -7,92 +7,34 @@
 //! The pipeline is *built* several times: first to record which fields the steps use, then to look
 //! up which fields each source has, and last to configure the sources with both.
 
+mod item;
+mod text_options;
+mod times;
+
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 
-use panewise::io::{Locale, Origin};
+use panewise::io::Locale;
 use panewise::prelude::*;
-use panewise::source::{Reject, Source};
+use panewise::source::Source;
 use panewise::time::{DateOrder, Spelling, Zone};
-use panewise::{Element, Error, ErrorKind, Result};
+use panewise::{Error, ErrorKind, Result};
 use serde::Deserialize;
 
 use crate::context::Context;
 use crate::duration::FixedDuration;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
-use crate::record::{Record, TextRow, to_json};
 use crate::row_schema::{FieldUsage, RowSchema};
-use crate::rows::Rows;
-use crate::value::Value;
+use crate::rows::{PlainInput, Rows, to_table};
+use crate::table::TableRow;
 use crate::value::row::Row;
-
-/// An element type that a job file's source can produce: a [`Row`], a [`Record`], a `String` (which
-/// becomes the field `line`), or a [`Change`] of one of those types.
-pub trait Item: Element + Sized {
-    /// Returns the item as a row, from which its event time is computed.
-    fn row(&self) -> Cow<'_, Row>;
-
-    /// Converts a collection of items into a collection of rows.
-    fn rows(items: PCollection<Self>) -> PCollection<Row>;
-}
-
-impl Item for Row {
-    fn row(&self) -> Cow<'_, Row> {
-        Cow::Borrowed(self)
-    }
-
-    fn rows(rows: PCollection<Self>) -> PCollection<Row> {
-        rows
-    }
-}
-
-impl Item for Record {
-    fn row(&self) -> Cow<'_, Row> {
-        Cow::Borrowed(&self.row)
-    }
-
-    fn rows(records: PCollection<Self>) -> PCollection<Row> {
-        records.map(|record| record.row)
-    }
-}
-
-impl Item for TextRow {
-    fn row(&self) -> Cow<'_, Row> {
-        Cow::Borrowed(&self.0)
-    }
-
-    fn rows(text_rows: PCollection<Self>) -> PCollection<Row> {
-        text_rows.map(|TextRow(row)| row)
-    }
-}
-
-/// Returns a row whose only field, `line`, holds `text`.
-pub(crate) fn line_row(text: &str) -> Row {
-    Row::from_iter([("line", text.into())])
-}
-
-impl Item for String {
-    fn row(&self) -> Cow<'_, Row> {
-        Cow::Owned(line_row(self))
-    }
-
-    fn rows(lines: PCollection<Self>) -> PCollection<Row> {
-        lines.map(|text| line_row(&text))
-    }
-}
-
-impl<T: Item> Item for Change<T> {
-    fn row(&self) -> Cow<'_, Row> {
-        let (Self::Insert(item) | Self::Retract(item)) = self;
-        item.row()
-    }
-
-    fn rows(changes: PCollection<Self>) -> PCollection<Row> {
-        T::rows(changes.apply_changes())
-    }
-}
+pub use item::Item;
+#[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
+pub(crate) use item::line_row;
+pub(crate) use text_options::TextOptions;
+use times::{TimeExtractor, to_time};
 
 /// The options that every `read` has, whatever its `type`.
 #[derive(Deserialize)]
@@ -123,45 +65,11 @@ pub(crate) struct ReadSettings {
     /// Whether numbers are written as in `1234,50`.
     #[serde(default)]
     decimal_comma: bool,
+    /// The texts that stand for a missing value, such as `NA`.
+    #[serde(default)]
+    missing: Vec<String>,
     /// The path for the records that cannot be decoded or that have no event time.
     rejects: Option<String>,
-}
-
-/// Attaches `locale` to the text values of a row. The default locale needs no copy of the row.
-fn localize_row(mut row: Cow<'_, Row>, locale: Locale) -> Cow<'_, Row> {
-    if locale != Locale::default() {
-        for value in row.to_mut().values_mut() {
-            value.localize(locale);
-        }
-    }
-    row
-}
-
-/// Reads a value as a time. Text that has no locale of its own is read in `locale`.
-fn to_time(mut value: Value, locale: Locale) -> Result<Timestamp, String> {
-    value.localize(locale);
-    value.time()
-}
-
-/// Evaluates `expression` as a time. If that fails, returns the row as a reject. The reject names
-/// the row's file, or `input_name` if the row is not from a file.
-fn time_or_reject(
-    expression: &Expression,
-    row: &Row,
-    locale: Locale,
-    input_name: &str,
-) -> Result<Timestamp, Reject> {
-    let time = expression.try_evaluate(row, |value| to_time(value, locale));
-    time.map_err(|error| Reject {
-        input: row
-            .origin
-            .as_ref()
-            .map_or_else(|| input_name.into(), Origin::file),
-        line: row.origin.as_ref().and_then(Origin::line),
-        column: Some(expression.text.to_string()),
-        cause: error.to_string(),
-        record: to_json(&row.clone().into()).unwrap_or_default(),
-    })
 }
 
 impl ReadSettings {
@@ -178,6 +86,7 @@ impl ReadSettings {
         "dates",
         "zone",
         "decimal_comma",
+        "missing",
         "rejects",
     ];
 
@@ -191,6 +100,13 @@ impl ReadSettings {
         }
     }
 
+    pub(crate) fn text_options(&self) -> TextOptions {
+        TextOptions {
+            locale: self.locale(),
+            missing: self.missing.as_slice().into(),
+        }
+    }
+
     /// Returns whether any option is set that works only together with `event_time`.
     fn needs_event_time(&self) -> bool {
         self.watermark_lag.is_some()
@@ -201,43 +117,35 @@ impl ReadSettings {
             || self.advance_when_idle
     }
 
-    /// Returns a function that computes a time from an item with `expression`.
+    /// Returns the extractor of the times that `expression` gives.
     ///
-    /// An item without a valid time gives a `Reject`, which fails the job unless the step has
-    /// `rejects`. With `rejects`, the function also evaluates `clock`, so that an item without a
-    /// valid processing time is set aside too.
-    fn time_extractor<T: Item>(
-        &self,
-        expression: &Expression,
-        input_name: String,
-    ) -> impl Fn(&T) -> Result<Timestamp, Reject> + use<T> {
-        let expression = expression.clone();
-        let locale = self.locale();
-        let clock_to_check = if self.rejects.is_some() {
-            self.clock.clone()
-        } else {
-            None
-        };
-        move |item| {
-            let row = localize_row(item.row(), locale);
-            if let Some(clock) = &clock_to_check {
-                time_or_reject(clock, &row, locale, &input_name)?;
-            }
-            time_or_reject(&expression, &row, locale, &input_name)
+    /// A row without a valid time gives a `Reject`, which fails the job unless the step has
+    /// `rejects`. With `rejects`, the extractor also evaluates `clock`, so that a row without a valid
+    /// processing time is set aside too.
+    fn time_extractor(&self, expression: &Expression, input_name: &str) -> TimeExtractor {
+        TimeExtractor {
+            expression: expression.clone(),
+            also_checked: self.rejects.as_ref().and(self.clock.clone()),
+            locale: self.locale(),
+            input_name: input_name.into(),
         }
     }
 
     /// Returns a row of a test script (the input of `panewise test`) with this step's locale, as
     /// later steps should see the row.
     pub(crate) fn localize_scripted_row(&self, row: &Row) -> Row {
-        localize_row(Cow::Borrowed(row), self.locale()).into_owned()
+        let mut row = row.clone();
+        self.text_options().apply_to_row(&mut row);
+        row
     }
 
     /// Returns the event time of a row of a test script. Without an `event_time` option, that time
     /// is the Unix epoch.
     pub(crate) fn scripted_event_time(&self, row: &Row) -> Result<Timestamp> {
         match &self.event_time {
-            Some(expression) => expression.evaluate_as(row, |value| to_time(value, self.locale())),
+            Some(expression) => {
+                expression.evaluate_as(row.into(), |value| to_time(value, self.locale()))
+            }
             None => Ok(Timestamp::EPOCH),
         }
     }
@@ -282,6 +190,10 @@ pub struct Input<'a> {
     pub(crate) lookup: FieldLookup,
     /// The schema of the rows that the step will give.
     pub(crate) schema: RowSchema,
+    /// The conditions of the `filter` steps that all of the input's rows go to first.
+    pub(crate) filters: &'a [Expression],
+    /// An estimate of the input's size as text, if it is known.
+    pub(crate) bytes: Option<u64>,
 }
 
 impl Input<'_> {
@@ -308,9 +220,89 @@ impl Input<'_> {
         Some(self.usage.fields.borrow().clone())
     }
 
+    /// Returns the columns that a file source must read, or `None` if it must read all of them.
+    pub(crate) fn columns_to_read(&self) -> Option<Vec<String>> {
+        // A row that has no event time is reported with all of its fields.
+        if self.settings.rejects.is_some() && self.settings.event_time.is_some() {
+            return None;
+        }
+        let mut names = self.only_wanted()?;
+        names.extend(self.usage.possible_names.borrow().iter().cloned());
+        Some(names)
+    }
+
+    /// Returns a test of whether a file in `field=value` folders can have rows that the job's first
+    /// filters keep.
+    pub(crate) fn partition_filter(&self) -> impl Fn(&[(String, Option<String>)]) -> bool + use<> {
+        // The rows of a stream move its watermark, even if they are then removed.
+        let filters = if self.settings.watermark_lag.is_some() {
+            Vec::new()
+        } else {
+            self.filters.to_vec()
+        };
+        let options = self.settings.text_options();
+        move |folders| {
+            let values = folders
+                .iter()
+                .map(|(name, text)| (name.as_str(), options.folder_value(text.as_deref())));
+            let known: Row = values.collect();
+            folders.is_empty() || !filters.iter().any(|filter| filter.excludes(&known))
+        }
+    }
+
     /// Reads a source, with the step's settings for event time, the watermark and so on. If the
     /// source knows its [fields](Source::fields), the job's steps are checked against those fields.
-    pub fn read<S: Source<Item: Item>>(mut self, source: S) -> Result<Rows> {
+    pub fn read<S: Source<Item: Item>>(self, source: S) -> Result<Rows> {
+        let options = self.settings.text_options();
+        let for_times = options.clone();
+        let append_times =
+            move |extractor: &TimeExtractor, items: &[S::Item], times: &mut Vec<Timestamp>| {
+                for item in items {
+                    let mut row: Cow<'_, Row> = item.row();
+                    if !for_times.is_default() {
+                        for_times.apply_to_row(row.to_mut());
+                    }
+                    times.push(extractor.time_of((&*row).into())?);
+                }
+                Ok(())
+            };
+        self.read_with(source, append_times, |items| {
+            let mut rows = S::Item::rows(items);
+            if !options.is_default() {
+                rows = rows.map(move |mut row| {
+                    options.apply_to_row(&mut row);
+                    row
+                });
+            }
+            to_table(rows)
+        })
+    }
+
+    /// Works like [`Self::read`] for a source of columnar batches, which has applied the step's
+    /// [`TextOptions`] already.
+    pub(crate) fn read_table(self, source: impl Source<Item = TableRow>) -> Result<Rows> {
+        let plain_input = PlainInput {
+            bytes: self.bytes,
+            has_event_times: self.settings.event_time.is_some(),
+        };
+        let rows = self.read_with(source, TimeExtractor::append_times, |table| table)?;
+        Ok(Rows {
+            plain_input: rows.table.info().bounded.then_some(plain_input),
+            ..rows
+        })
+    }
+
+    /// Reads a source. `append_times` computes the times of its items, and `to_table` converts them.
+    fn read_with<S: Source>(
+        mut self,
+        source: S,
+        append_times: impl Fn(&TimeExtractor, &[S::Item], &mut Vec<Timestamp>) -> Result<(), BoxError>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+        to_table: impl FnOnce(PCollection<S::Item>) -> PCollection<TableRow>,
+    ) -> Result<Rows> {
         self.look_up_fields(&source)?;
         let settings = self.settings;
         let time_expressions = settings.event_time.iter().chain(&settings.clock);
@@ -322,16 +314,25 @@ impl Input<'_> {
                     "`watermark_lag`, `replay`, `clock`, `rate` and the like need an event time";
                 return Err(invalid_job(cause).help("add `event_time: FIELD`"));
             }
-            return Ok(self.add_to_pipeline(source));
+            return Ok(Rows::new(
+                to_table(self.add_to_pipeline(source)),
+                self.schema,
+            ));
         };
         let input_name = source.info().target.unwrap_or("its input".into());
-        let mut source =
-            source.try_event_time(settings.time_extractor(event_time, input_name.clone()));
+        let times_from = |expression: &Expression| {
+            let extractor = settings.time_extractor(expression, &input_name);
+            let append_times = append_times.clone();
+            move |items: &[S::Item], times: &mut Vec<Timestamp>| {
+                append_times(&extractor, items, times)
+            }
+        };
+        let mut source = source.try_event_times(times_from(event_time));
         if let Some(FixedDuration(lag)) = settings.watermark_lag {
             source = source.watermark_lag(lag);
         }
         if let Some(clock) = &settings.clock {
-            source = source.try_clock(settings.time_extractor(clock, input_name));
+            source = source.try_clocks(times_from(clock));
         }
         if let Some(rate) = settings.rate {
             source = source.rate(rate);
@@ -345,7 +346,10 @@ impl Input<'_> {
         if settings.advance_when_idle {
             source = source.advance_when_idle();
         }
-        Ok(self.add_to_pipeline(source))
+        Ok(Rows::new(
+            to_table(self.add_to_pipeline(source)),
+            self.schema,
+        ))
     }
 
     /// Restricts the rows' schema to the fields that `source` declares, if it declares any. The
@@ -369,25 +373,19 @@ impl Input<'_> {
         Ok(())
     }
 
-    /// Adds the configured source to the pipeline, and converts its items into rows.
-    fn add_to_pipeline<S: Source<Item: Item>>(self, source: S) -> Rows {
+    /// Adds the configured source to the pipeline.
+    fn add_to_pipeline<S: Source>(&self, source: S) -> PCollection<S::Item> {
         let is_endless = !source.info().finite;
         if is_endless {
             self.context.has_endless_input.set(true);
         }
-        let items = match &self.settings.rejects {
+        match &self.settings.rejects {
             None => self.pipeline.read(source),
             Some(path) => {
                 let (items, rejects) = self.pipeline.read_with_rejects(source);
                 self.context.write_rejects(rejects, path, is_endless);
                 items
             }
-        };
-        let mut rows = S::Item::rows(items);
-        let locale = self.settings.locale();
-        if locale != Locale::default() {
-            rows = rows.map(move |row| localize_row(Cow::Owned(row), locale).into_owned());
         }
-        Rows::new(rows, self.schema)
     }
 }

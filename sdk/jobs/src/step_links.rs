@@ -1,11 +1,12 @@
-//! Detects a common mistake: a job file's `window` step that comes after the `combine` (the
-//! aggregation) that it was meant for, and so has no effect on it.
+//! Follows the links between the steps of a job file, before any pipeline is built.
 //!
 //! Steps are identified here by their index in the job file's list.
 
 use std::collections::BTreeSet;
 
+use crate::expression::Expression;
 use crate::step::Step;
+use crate::yaml::Document;
 
 /// The keywords of the job file's steps that give the same rows whatever windows the rows are in.
 /// Any other step counts as using windows.
@@ -22,7 +23,7 @@ const STEPS_THAT_IGNORE_WINDOWS: &[&str] = &[
 ];
 
 /// Returns the first `window` that is downstream of a `combine`, and whose rows reach no step that
-/// uses windows.
+/// uses windows. Such a step was probably meant to come before the `combine`.
 pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
     // The steps that use windows, and all steps upstream of those.
     let mut reach_window_user = BTreeSet::new();
@@ -44,6 +45,22 @@ pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
             && upstream_of(steps, index).any(|upstream| steps[upstream].keyword == "combine")
     })?;
     Some(&steps[unused])
+}
+
+/// Returns the conditions of the `filter` steps that all rows of a `read` pass through before any
+/// other step sees them.
+pub(crate) fn first_filters(document: &Document, steps: &[Step], read: usize) -> Vec<Expression> {
+    let only_consumer = |&producer: &usize| {
+        let mut consumers = (producer + 1..steps.len()).filter(|&index| {
+            main_input(steps, index) == Some(producer) || mentions(&steps[index], &steps[producer])
+        });
+        consumers.next().filter(|_| consumers.next().is_none())
+    };
+    let start = (steps[read].keyword == "read").then_some(read);
+    let chain = std::iter::successors(start, only_consumer).skip(1);
+    chain
+        .map_while(|index| document.decode(&steps[index].node.get("filter")?).ok())
+        .collect()
 }
 
 /// Returns whether the options of `step` contain the name of `other`, as the options of a `join` do

@@ -1,0 +1,233 @@
+//! Splits a block of CSV into rows and fields.
+//!
+//! A quote opens a field only at the field's start, and two quotes within such a field stand for
+//! one. A row ends at a line feed or a carriage return that is outside quotes.
+
+use std::ops::Range;
+
+use panewise_sdk::Result;
+use wide::u8x16;
+
+use super::row::Fields;
+use crate::files::blocks::Dialect;
+
+/// The reason why a row's quotes do not pair up.
+#[derive(Clone, Copy)]
+pub(super) struct BadQuoting {
+    pub(super) column: usize,
+    pub(super) cause: &'static str,
+}
+
+const NEVER_CLOSED: &str = "a quote is never closed; if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
+const TEXT_AFTER_QUOTE: &str = "text follows a closing quote; look for a stray quote, and double those inside a field, or if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
+
+/// Returns the offset of each separator, line break and `quote`, and finally the length of `bytes`. Fields
+/// are too short for `memchr` to be fast, so this compares 64 bytes at a time and keeps a bit mask
+/// of the matches.
+#[inline(always)]
+fn special_bytes(bytes: &[u8], separator: u8, quote: u8) -> impl Iterator<Item = usize> {
+    let wanted = [separator, b'\n', b'\r', quote].map(u8x16::splat);
+    let mask_of = move |chunk: &[u8; 64]| {
+        chunk
+            .as_chunks()
+            .0
+            .iter()
+            .rfold(0, |bits, &part: &[u8; 16]| {
+                let [separators, feeds, returns, quotes] =
+                    wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
+                bits << 16 | u64::from((separators | feeds | returns | quotes).move_mask() as u16)
+            })
+    };
+    // The final, partial chunk is padded. Its mask has one extra bit for the end of the input.
+    let (chunks, rest) = bytes.as_chunks();
+    let mut last = [0; 64];
+    last[..rest.len()].copy_from_slice(rest);
+    let last_mask = (mask_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
+    let mut next_chunk = 0;
+    let mut bits = 0_u64;
+    std::iter::from_fn(move || {
+        while bits == 0 {
+            bits = match chunks.get(next_chunk) {
+                Some(chunk) => mask_of(chunk),
+                None if next_chunk == chunks.len() => last_mask,
+                None => return None,
+            };
+            next_chunk += 1;
+        }
+        let end = (next_chunk - 1) * 64 + bits.trailing_zeros() as usize;
+        bits &= bits - 1;
+        Some(end)
+    })
+}
+
+/// Copies a row's fields to `unescaped`, with one quote for each two in the `escaped` columns, and
+/// points `bounds` at the copies.
+#[cold]
+fn unescape(bytes: &[u8], bounds: &mut [Range<usize>], escaped: &[usize], unescaped: &mut Vec<u8>) {
+    unescaped.clear();
+    for (column, range) in bounds.iter_mut().enumerate() {
+        let is_escaped = escaped.binary_search(&column).is_ok();
+        let start = unescaped.len();
+        let mut field = bytes[range.clone()].iter();
+        while let Some(&byte) = field.next() {
+            unescaped.push(byte);
+            if is_escaped && byte == b'"' {
+                field.next();
+            }
+        }
+        *range = start..unescaped.len();
+    }
+}
+
+/// Calls `visit` with the range of each row that is not an empty line, and with the row's fields.
+#[inline(always)]
+pub(super) fn split_rows(
+    bytes: &[u8],
+    dialect: Dialect,
+    mut visit: impl FnMut(Range<usize>, Result<Fields<'_>, BadQuoting>) -> Result<()>,
+) -> Result<()> {
+    let text = simdutf8::basic::from_utf8(bytes).ok();
+    let separator = dialect.separator;
+    let quote = if dialect.has_quotes { b'"' } else { separator };
+    let mut specials = special_bytes(bytes, separator, quote);
+    let mut bounds = Vec::new();
+    let mut row_start = 0;
+    let mut field_start = 0;
+    // The text between the quotes of the current field, if the field is quoted.
+    let mut quoted: Option<Range<usize>> = None;
+    // The columns of the current row that have doubled quotes.
+    let mut escaped = Vec::new();
+    let mut unescaped = Vec::new();
+    let mut bad_quoting = None;
+    while let Some(position) = specials.next() {
+        let byte = bytes.get(position).copied();
+        let column = bounds.len();
+        if byte == Some(b'"') && separator != b'"' {
+            let start = match &quoted {
+                Some(inside) if inside.end + 1 == position => {
+                    escaped.push(column);
+                    inside.start
+                }
+                None if dialect.is_at_field_start(&bytes[field_start..position]) => position + 1,
+                _ => continue,
+            };
+            match specials.find(|&position| bytes.get(position) == Some(&b'"')) {
+                Some(end) => quoted = Some(start..end),
+                None => {
+                    let row = row_start..row_start + bytes[row_start..].trim_ascii_end().len();
+                    return visit(
+                        row,
+                        Err(bad_quoting.unwrap_or(BadQuoting {
+                            column,
+                            cause: NEVER_CLOSED,
+                        })),
+                    );
+                }
+            }
+            continue;
+        }
+        match quoted.take() {
+            None => bounds.push(field_start..position),
+            Some(inside) => {
+                let after = &bytes[inside.end + 1..position];
+                if !(after.is_empty() || dialect.is_padded && after.trim_ascii().is_empty()) {
+                    bad_quoting.get_or_insert(BadQuoting {
+                        column,
+                        cause: TEXT_AFTER_QUOTE,
+                    });
+                }
+                bounds.push(inside);
+            }
+        }
+        field_start = position + 1;
+        if byte == Some(separator) {
+            continue;
+        }
+        if position > row_start {
+            let fields = if escaped.is_empty() {
+                Fields {
+                    bytes,
+                    text,
+                    bounds: &bounds,
+                }
+            } else {
+                unescape(bytes, &mut bounds, &escaped, &mut unescaped);
+                Fields {
+                    bytes: &unescaped,
+                    text: str::from_utf8(&unescaped).ok(),
+                    bounds: &bounds,
+                }
+            };
+            visit(
+                row_start..position,
+                bad_quoting.take().map_or(Ok(fields), Err),
+            )?;
+        }
+        row_start = field_start;
+        bounds.clear();
+        escaped.clear();
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn well_quoted_rows_have_the_fields_that_the_csv_crate_finds() {
+        let parts = [
+            "\"",
+            "\"",
+            "\"\"",
+            ",",
+            ",",
+            "\n",
+            "\r\n",
+            "\r",
+            "a",
+            "é",
+            " ",
+            "a field that is longer than a few bytes",
+        ];
+        let mut compared = 0;
+        for seed in 0..20_000 {
+            let mut random = SmallRng::seed_from_u64(seed);
+            let text: String = (0..random.random_range(0..14))
+                .map(|_| *parts.choose(&mut random).unwrap())
+                .collect();
+            let has_quotes = seed % 4 != 0;
+            let mut rows = Vec::new();
+            let dialect = Dialect {
+                separator: b',',
+                has_quotes,
+                is_padded: false,
+            };
+            split_rows(text.as_bytes(), dialect, |_, fields| {
+                rows.push(
+                    fields
+                        .ok()
+                        .map(|fields| fields.iter().collect::<csv::ByteRecord>()),
+                );
+                Ok(())
+            })
+            .unwrap();
+            let mut reader = csv::ReaderBuilder::new()
+                .has_headers(false)
+                .flexible(true)
+                .quoting(has_quotes)
+                .from_reader(text.as_bytes());
+            let expected: Vec<_> = reader.byte_records().map(Result::unwrap).collect();
+            assert_eq!(rows.len(), expected.len(), "{text:?}");
+            for (row, expected) in rows.iter().zip(&expected) {
+                assert!(row.as_ref().is_none_or(|row| row == expected), "{text:?}");
+                compared += usize::from(row.is_some());
+            }
+        }
+        assert!(compared > 20_000, "{compared}");
+    }
+}

@@ -1,0 +1,219 @@
+//! The writer of the type `csv`.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use compact_str::ToCompactString;
+use panewise::io::format::{CsvWriter, Encode};
+use panewise::io::{Csv, CsvFormat, TextType};
+use panewise::time::Timestamp;
+use panewise::{Error, Result};
+use serde::Deserialize;
+
+use super::file_input::Separator;
+use super::file_layout::layout_of;
+use crate::context::Context;
+use crate::errors::invalid_job;
+use crate::expression::{Expression, NamedFields};
+use crate::record::{Decimals, Record, to_json};
+use crate::row_schema::NullPadding;
+use crate::rows::Rows;
+use crate::steps::Writer;
+use crate::table::{Column, RowBatch, TableRow};
+use crate::value::Value;
+use crate::value::row::Row;
+
+/// The options for writing CSV.
+#[derive(Deserialize)]
+struct CsvOutput {
+    path: String,
+    /// Whether `path` is a folder, into which part files are written as the job runs.
+    #[serde(default)]
+    parts: bool,
+    #[serde(default)]
+    partition_by: NamedFields<Expression>,
+    #[serde(default)]
+    per_window: bool,
+    separator: Option<Separator>,
+    /// Whether to escape text that a spreadsheet would take for a formula.
+    #[serde(default)]
+    for_spreadsheet: bool,
+    /// Whether to write numbers with a decimal comma, as in `1234,50`. Text, which includes every
+    /// unconverted field of a CSV input, keeps its spelling.
+    #[serde(default)]
+    decimal_comma: bool,
+}
+
+/// Converts the values of a row that CSV cannot take as they are. A list becomes one field of JSON
+/// text, and a number gets a decimal comma if `decimal_comma` is set.
+fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
+    for value in row.values_mut() {
+        match value {
+            Value::Map(nested) => prepare_for_csv(Arc::make_mut(nested), decimal_comma)?,
+            Value::List(_) => *value = to_json(value).map_err(Error::failed)?.into(),
+            Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)
+                if decimal_comma =>
+            {
+                *value = value.text().replace('.', ",").into();
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Fails if two columns have the same name, as a field `a_b` and a nested field `a.b` would.
+fn check_distinct_columns(columns: &[String]) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    for name in columns {
+        if !seen.insert(name) {
+            return Err(
+                invalid_job(format_args!("the output would have two columns `{name}`"))
+                    .help("rename one of the two with `select`"),
+            );
+        }
+    }
+    Ok(())
+}
+
+#[typetag::deserialize(name = "csv")]
+impl Writer for CsvOutput {
+    fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        let layout = layout_of!(self);
+        let mut files = Csv::<Record>::new(layout.output(&self.path, &rows, context)?);
+        if let Some(mut columns) = rows.schema.csv_columns() {
+            columns.retain(|column| !layout.leaves_out(column));
+            check_distinct_columns(&columns)?;
+            files = files.expecting(columns);
+        }
+        if let Some(Separator(separator)) = self.separator {
+            files = files.separator(separator);
+        }
+        if self.for_spreadsheet {
+            files = files.for_spreadsheet();
+        }
+        let padding = rows.schema.null_padding().into();
+        let files = files.map_format(|csv| CsvRows {
+            csv,
+            padding,
+            decimal_comma: self.decimal_comma,
+        });
+        layout.write(rows, files, Ok);
+        Ok(())
+    }
+}
+
+/// The format that encodes the rows of batches as CSV.
+#[derive(Clone)]
+struct CsvRows {
+    csv: CsvFormat,
+    /// The padding that gives a row that a join left unmatched the same columns as a matched row.
+    padding: Arc<NullPadding>,
+    decimal_comma: bool,
+}
+
+/// Appends a float without an exponent, and without decimals if it is a whole number.
+fn write_float(writer: &mut CsvWriter<'_>, float: f64) {
+    let shortest = float.to_compact_string();
+    if shortest.contains('e') {
+        writer.plain(float.to_string().as_bytes());
+    } else {
+        writer.plain(shortest.strip_suffix(".0").unwrap_or(&shortest).as_bytes());
+    }
+}
+
+/// Appends one field. Returns `None` for a list or a map.
+#[inline]
+fn write_field(
+    writer: &mut CsvWriter<'_>,
+    column: &Column,
+    row: usize,
+    scratch: &mut String,
+) -> Option<()> {
+    scratch.clear();
+    match column {
+        _ if column.nulls().is_some_and(|nulls| nulls.is_null(row)) => writer.plain(b""),
+        Column::Text(texts, _) => writer.text(texts.value(row)),
+        Column::Integers(integers) => {
+            writer.plain(itoa::Buffer::new().format(integers.value(row)).as_bytes())
+        }
+        Column::Times(micros, _) => {
+            write!(scratch, "{}", Timestamp::from_micros(micros.value(row))).ok()?;
+            writer.text(scratch);
+        }
+        _ => match column.value(row) {
+            Value::Null => writer.plain(b""),
+            Value::Float(bits) => write_float(writer, f64::from_bits(bits)),
+            Value::Text(text, ..) => writer.text(&text),
+            Value::List(_) | Value::Map(_) => return None,
+            other => {
+                write!(scratch, "{other:?}").ok()?;
+                writer.text(scratch);
+            }
+        },
+    }
+    Some(())
+}
+
+impl CsvRows {
+    /// Appends rows of one batch straight from its columns. Returns `None` if the rows have nested
+    /// values, or do not have just the file's columns.
+    fn write_flat(&self, batch: &RowBatch, rows: &[TableRow], bytes: &mut Vec<u8>) -> Option<()> {
+        if batch.records.is_some() || self.decimal_comma || !self.padding.is_empty() {
+            return None;
+        }
+        let mut writer = self.csv.writer(bytes);
+        let mut scratch = String::new();
+        for row in rows {
+            for (_, column) in &batch.columns {
+                write_field(&mut writer, column, row.index(), &mut scratch)?;
+            }
+            writer.end_row();
+        }
+        let names: Vec<&str> = batch
+            .columns
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .collect();
+        self.csv.has_columns(&names).then_some(())
+    }
+
+    fn record(&self, row: &TableRow) -> Result<Record> {
+        let mut row = row.batch().row(row.index());
+        self.padding.apply(&mut row);
+        prepare_for_csv(&mut row, self.decimal_comma)?;
+        Ok(Record {
+            row,
+            decimals: Decimals::Text,
+        })
+    }
+}
+
+impl Encode<TableRow> for CsvRows {
+    const EXTENSION: &'static str = <CsvFormat as Encode<Record>>::EXTENSION;
+
+    fn encode(&self, rows: &[TableRow], bytes: &mut Vec<u8>) -> Result<()> {
+        let start = bytes.len();
+        if TableRow::runs(rows).all(|run| self.write_flat(run[0].batch(), run, bytes).is_some()) {
+            return Ok(());
+        }
+        bytes.truncate(start);
+        let records: Vec<Record> = rows
+            .iter()
+            .map(|row| self.record(row))
+            .collect::<Result<_>>()?;
+        self.csv.encode(&records, bytes)
+    }
+
+    fn show(&self, row: &TableRow) -> String {
+        self.csv.show(&Record {
+            row: row.batch().row(row.index()),
+            decimals: Decimals::Text,
+        })
+    }
+
+    fn header(&self) -> Result<Vec<u8>> {
+        Encode::<Record>::header(&self.csv)
+    }
+}

@@ -1,0 +1,154 @@
+//! What the readers of files have in common.
+//!
+//! A file is decoded in *blocks*, which are runs of whole records, and each block becomes one batch.
+
+use std::path::Path;
+
+use panewise::Result;
+use panewise::io::format::{Block, Decoded};
+use panewise::io::{Files, MAX_RECORD_BYTES, Watch};
+use panewise::source::Source;
+use serde::Deserialize;
+
+use crate::reading::{Input, TextOptions};
+use crate::rows::Rows;
+use crate::table::{Column, Origins, RowBatch, TableRow};
+use crate::value::row::RowOrigin;
+
+/// The estimated ratio of the size of a compressed file's content, as text, to the file's size.
+const COMPRESSION_RATIO: u64 = 10;
+
+/// The value of the `mode` option, which says how files are read.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum ReadMode {
+    /// The existing files are read as a bounded input.
+    #[default]
+    Batch,
+    /// The existing files are read in order as a stream, so that triggers fire before the input
+    /// ends.
+    Stream,
+    /// Each file that matches the path's glob pattern is read, including files that appear later.
+    Watch,
+    /// The same as `Watch`, for files that are complete when they appear. The last line of such a
+    /// file needs no line break.
+    WatchWholeFiles,
+    /// A log file is read as it grows, and across rotations, as with `tail -F`.
+    Follow,
+    /// The same as `Watch`, but the job stops when it has read what is new since its last run.
+    NewFiles,
+    /// The same as `NewFiles`, for files that are complete when they appear.
+    NewWholeFiles,
+}
+
+/// The options for reading a format that has one record on each line.
+#[derive(Deserialize)]
+pub(super) struct LineInputOptions {
+    pub(super) path: String,
+    #[serde(default)]
+    pub(super) mode: ReadMode,
+    pub(super) max_record_bytes: Option<usize>,
+}
+
+/// The byte between the fields of a CSV file.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Separator(pub(super) u8);
+
+impl TryFrom<String> for Separator {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text.as_bytes() {
+            b"tab" | b"\\t" => Ok(Self(b'\t')),
+            &[separator] => Ok(Self(separator)),
+            _ => Err("a separator must be one ASCII character within quotes, or `tab`"),
+        }
+    }
+}
+
+/// Returns an estimate of the size, as text, of the local files that a pattern matches.
+pub(super) fn text_bytes(pattern: &Path) -> Option<u64> {
+    let mut total = None;
+    for path in glob::glob(pattern.to_str()?).ok()? {
+        let path = path.ok()?;
+        let file = path.metadata().ok().filter(|file| file.is_file())?;
+        let is_text = path.extension().is_some_and(|extension| {
+            ["csv", "tsv", "txt", "json", "jsonl"]
+                .iter()
+                .any(|text| extension == *text)
+        });
+        *total.get_or_insert(0) += file.len() * if is_text { 1 } else { COMPRESSION_RATIO };
+    }
+    total
+}
+
+/// Reads `files` in the given mode.
+pub(super) fn read_files<F>(
+    input: Input<'_>,
+    files: Files<F, TableRow>,
+    mode: ReadMode,
+    max_record_bytes: Option<usize>,
+) -> Result<Rows>
+where
+    Files<F, TableRow>: Source<Item = TableRow>,
+    Watch<F, TableRow>: Source<Item = TableRow>,
+{
+    let files = files
+        .max_record_bytes(max_record_bytes.unwrap_or(MAX_RECORD_BYTES))
+        .with_partition_fields()
+        .partition_filter(input.partition_filter());
+    match mode {
+        ReadMode::Batch => input.read_table(files),
+        ReadMode::Stream => input.read_table(files.unbounded()),
+        ReadMode::Watch => input.read_table(files.watch()),
+        ReadMode::WatchWholeFiles => input.read_table(files.watch().whole_files()),
+        ReadMode::Follow => input.read_table(files.follow()),
+        ReadMode::NewFiles => input.read_table(files.watch().until_caught_up()),
+        ReadMode::NewWholeFiles => input.read_table(files.watch().whole_files().until_caught_up()),
+    }
+}
+
+/// Completes the batch of a block with its origins and with the fields of the file's `field=value`
+/// folders, and adds its rows to `decoded`. `starts` holds the offset of each row in the block.
+pub(super) fn finish_batch(
+    mut batch: RowBatch,
+    block: &Block,
+    starts: &[usize],
+    options: &TextOptions,
+    decoded: &mut Decoded<TableRow>,
+) {
+    for (name, text) in decoded.origin.partition() {
+        let folder_value = options.folder_value(text.as_deref());
+        // A field in the file wins over a folder.
+        if !batch.has_field(name) {
+            batch.set(name, Column::Constant(folder_value));
+        } else if batch.records.is_some() {
+            let values =
+                (0..batch.len).map(|row| batch.get(row, name).unwrap_or(folder_value.clone()));
+            batch.set(name, Column::from_values(values.collect()));
+        }
+    }
+    let bytes = block.bytes();
+    let is_row_per_line = starts.len() == block.line_breaks()
+        && starts
+            .iter()
+            .skip(1)
+            .all(|&start| bytes[start - 1] == b'\n')
+        && bytes.ends_with(b"\n");
+    let offsets = (!is_row_per_line).then(|| {
+        let mut counted_to = 0;
+        let mut lines = 0;
+        let lines_before = |&start: &usize| {
+            lines += memchr::memchr_iter(b'\n', &bytes[counted_to..start]).count() as u32;
+            counted_to = start;
+            lines
+        };
+        starts.iter().map(lines_before).collect::<Vec<_>>().into()
+    });
+    batch.origins = Some(Origins {
+        first: RowOrigin::Line(decoded.origin.clone()),
+        offsets,
+    });
+    decoded.extend(batch.into_rows());
+}

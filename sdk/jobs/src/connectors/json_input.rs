@@ -1,0 +1,233 @@
+//! The readers of the types `jsonl`, which has an object on each line, and `json`, which has one
+//! array of objects.
+//!
+//! Each object is validated and kept as text. Only the fields that the job uses become columns.
+
+use std::collections::BTreeSet;
+
+use arrow_array::builder::{BinaryViewBuilder, StringViewBuilder};
+use compact_str::CompactString;
+use panewise::io::format::{Block, Blocks, Decode, Decoded, Decoder, JsonItems};
+use panewise::io::{Files, JsonArrayFormat, JsonlFormat, Locale};
+use panewise::{Error, Result};
+use serde::Deserialize;
+
+use super::file_input::{LineInputOptions, ReadMode, finish_batch, read_files, text_bytes};
+use crate::errors::{invalid_job, likely_misspelling};
+use crate::json::{self, Token};
+use crate::reading::{FieldLookup, Input, TextOptions};
+use crate::record::Record;
+use crate::rows::Rows;
+use crate::steps::Reader;
+use crate::table::{Column, RowBatch, TableRow};
+
+/// The most rows whose field names are compared with the names in the job.
+const MAX_SAMPLED_ROWS: usize = 200;
+
+#[derive(Deserialize)]
+struct JsonlInput(LineInputOptions);
+
+#[typetag::deserialize(name = "jsonl")]
+impl Reader for JsonlInput {
+    fn read(&self, input: Input<'_>) -> Result<Rows> {
+        read_json::<JsonlFormat>(input, &self.0)
+    }
+}
+
+#[derive(Deserialize)]
+struct JsonArrayInput(LineInputOptions);
+
+#[typetag::deserialize(name = "json")]
+impl Reader for JsonArrayInput {
+    fn read(&self, input: Input<'_>) -> Result<Rows> {
+        read_json::<JsonArrayFormat>(input, &self.0)
+    }
+}
+
+fn read_json<F: JsonItems + Decode<Record> + Default>(
+    mut input: Input<'_>,
+    options: &LineInputOptions,
+) -> Result<Rows> {
+    let path = input.context.pattern(&options.path);
+    input.bytes = text_bytes(&path);
+    let files = Files::<F, Record>::new(path).map_format(|json| JsonColumns {
+        json,
+        names: input
+            .usage
+            .fields
+            .borrow()
+            .iter()
+            .map(CompactString::from)
+            .collect(),
+        options: input.settings.text_options(),
+    });
+    let is_finite = matches!(options.mode, ReadMode::Batch | ReadMode::Stream);
+    if is_finite && input.lookup != FieldLookup::Skip && input.declared_fields.get().is_none() {
+        check_optional_fields(
+            &files,
+            &input.usage.fields.borrow(),
+            input.usage.optional_fields.borrow().clone(),
+        )?;
+    }
+    read_files(input, files, options.mode, options.max_record_bytes)
+}
+
+/// Fails if no row of the input has one of the `optional` fields, and the first rows have a field of
+/// nearly the same name that the job does not use. The input is read beyond its first rows only if
+/// they have such a field.
+fn check_optional_fields<F: Decode<TableRow>>(
+    files: &Files<F, TableRow>,
+    used: &[String],
+    mut optional: Vec<String>,
+) -> Result<()> {
+    if optional.is_empty() {
+        return Ok(());
+    }
+    let mut unused = BTreeSet::new();
+    let mut sampled_rows = 0;
+    let previewed = files.preview(|rows| {
+        let Some(batch) = rows.first().map(TableRow::batch) else {
+            return true;
+        };
+        for index in 0..batch.len.min(MAX_SAMPLED_ROWS - sampled_rows) {
+            unused.extend(
+                batch
+                    .row(index)
+                    .names()
+                    .filter(|name| !used.iter().any(|used| used == name))
+                    .map(String::from),
+            );
+            sampled_rows += 1;
+        }
+        optional
+            .retain(|name| !batch.has_field(name) && likely_misspelling(name, &unused).is_some());
+        !optional.is_empty()
+    });
+    // An input that cannot be read is reported when the job runs.
+    let (Ok(true), Some(name), 1..) = (previewed, optional.first(), sampled_rows) else {
+        return Ok(());
+    };
+    let meant = likely_misspelling(name, &unused).unwrap_or_default();
+    Err(invalid_job(format_args!(
+        "no row has a field `{name}`; did you mean `{meant}`?"
+    ))
+    .help(format_args!(
+        "correct the name, or if both fields are meant, use `{meant}` in the job too"
+    )))
+}
+
+/// The format that finds the columns `names` in the objects of the format `F`.
+#[derive(Clone)]
+struct JsonColumns<F> {
+    json: F,
+    names: Vec<CompactString>,
+    options: TextOptions,
+}
+
+impl<F: JsonItems + Decode<Record>> Decode<TableRow> for JsonColumns<F> {
+    const HAS_LINES: bool = F::HAS_LINES;
+
+    type Decoder = Self;
+
+    fn begin(&self, blocks: &mut Blocks) -> Result<Self> {
+        self.json.begin(blocks)?;
+        Ok(self.clone())
+    }
+}
+
+/// Returns the column of one field, given each row's object and the field's token in that object. A
+/// token is empty if the object lacks the field.
+fn to_column<'a>(
+    fields: impl ExactSizeIterator<Item = (&'a &'a str, &'a Token)> + Clone,
+    locale: Locale,
+) -> Column {
+    if fields
+        .clone()
+        .all(|(object, token)| token.is_simple_string || &object[token.range.clone()] == "null")
+    {
+        let mut texts = StringViewBuilder::with_capacity(fields.len());
+        for (object, token) in fields {
+            texts.append_option(
+                token
+                    .is_simple_string
+                    .then(|| &object[token.inside_quotes()]),
+            );
+        }
+        return Column::Text(texts.finish(), locale);
+    }
+    let mut raw = BinaryViewBuilder::with_capacity(fields.len());
+    for (object, token) in fields {
+        raw.append_option(
+            (!token.range.is_empty()).then(|| &object.as_bytes()[token.range.clone()]),
+        );
+    }
+    Column::Json(raw.finish(), locale)
+}
+
+impl<F: JsonItems + Send + Sync + 'static> Decoder<TableRow> for JsonColumns<F> {
+    fn decode(&self, block: &Block, decoded: &mut Decoded<TableRow>) -> Result<()> {
+        let bytes = block.bytes();
+        let block_text = simdutf8::basic::from_utf8(bytes).ok();
+        let mut names = self.names.clone();
+        for (name, _) in decoded.origin.partition() {
+            if !names.iter().any(|other| other == name) {
+                names.push(name.into());
+            }
+        }
+        let mut records = BinaryViewBuilder::with_capacity(block.line_breaks() + 1);
+        let buffer = records.append_block(bytes.to_vec().into());
+        let mut objects = Vec::new();
+        let mut starts = Vec::new();
+        // The token of each name, for one row after another.
+        let mut tokens = Vec::new();
+        for item in F::items(block) {
+            let first_token = tokens.len();
+            tokens.resize(first_token + names.len(), Token::default());
+            let object = match block_text {
+                Some(text) => text.get(item.clone()),
+                None => str::from_utf8(&bytes[item.clone()]).ok(),
+            };
+            let Some(object) = object
+                .filter(|object| json::find_fields(object, &names, &mut tokens[first_token..]))
+            else {
+                tokens.truncate(first_token);
+                // The format's own decoder says what is wrong with the record.
+                match F::decode_item::<Record>(block, item) {
+                    Err(bad) => decoded.bad.push(bad),
+                    Ok(_) => return Err(Error::failed("two JSON parsers disagree about a record")),
+                }
+                continue;
+            };
+            records
+                .try_append_view(buffer, item.start as u32, item.len() as u32)
+                .map_err(Error::failed)?;
+            objects.push(object);
+            starts.push(item.start);
+        }
+
+        let locale = self.options.locale;
+        let column_at = |position: usize| {
+            to_column(
+                objects
+                    .iter()
+                    .zip(tokens.iter().skip(position).step_by(names.len())),
+                locale,
+            )
+        };
+        let mut batch = RowBatch {
+            len: objects.len(),
+            records: Some(Column::Json(records.finish(), locale)),
+            record_fields: names.iter().cloned().zip((0..).map(column_at)).collect(),
+            ..RowBatch::default()
+        };
+        if !self.options.missing.is_empty() {
+            batch = RowBatch::from_rows((0..batch.len).map(|index| {
+                let mut row = batch.row(index);
+                self.options.apply_to_row(&mut row);
+                row
+            }));
+        }
+        finish_batch(batch, block, &starts, &self.options, decoded);
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! The reader of the type `text`, for which each line becomes a row with the field `line`.
+
+use arrow_array::builder::StringViewBuilder;
+use panewise::Result;
+use panewise::io::Text;
+use panewise::io::format::{BadRecord, Block, Blocks, Decode, Decoded, Decoder};
+use serde::Deserialize;
+
+use super::file_input::{LineInputOptions, finish_batch, read_files};
+use crate::reading::{FieldLookup, Input, TextOptions};
+use crate::row_schema::RowSchema;
+use crate::rows::Rows;
+use crate::steps::Reader;
+use crate::table::{Column, RowBatch, TableRow};
+
+const LINE_FIELD: &str = "line";
+
+#[derive(Deserialize)]
+struct TextInput(LineInputOptions);
+
+#[typetag::deserialize(name = "text")]
+impl Reader for TextInput {
+    fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+        let Self(options) = self;
+        let lines = Lines(input.settings.text_options());
+        let files = Text::<String>::new(input.context.pattern(&options.path)).map_format(|_| lines);
+        let folders = if input.lookup == FieldLookup::Skip {
+            None
+        } else {
+            Some(files.partition_names().unwrap_or_default())
+        };
+        if let Some(folders) = folders {
+            input.schema = RowSchema::closed(
+                [LINE_FIELD]
+                    .into_iter()
+                    .chain(folders.iter().map(String::as_str)),
+            );
+        }
+        read_files(input, files, options.mode, options.max_record_bytes)
+    }
+}
+
+/// The format that decodes lines to a column.
+#[derive(Clone)]
+struct Lines(TextOptions);
+
+impl Decode<TableRow> for Lines {
+    type Decoder = Self;
+
+    fn begin(&self, _: &mut Blocks) -> Result<Self> {
+        Ok(self.clone())
+    }
+}
+
+impl Decoder<TableRow> for Lines {
+    fn decode(&self, block: &Block, decoded: &mut Decoded<TableRow>) -> Result<()> {
+        let Self(options) = self;
+        let mut texts = StringViewBuilder::with_capacity(block.line_breaks() + 1);
+        let mut starts = Vec::new();
+        for line in block.lines() {
+            match simdutf8::basic::from_utf8(&block.bytes()[line.clone()])
+                .or_else(|_| str::from_utf8(&block.bytes()[line.clone()]))
+            {
+                Ok(text) => {
+                    texts.append_value(text);
+                    starts.push(line.start);
+                }
+                Err(error) => decoded.bad.push(BadRecord::not_utf8(line, error)),
+            }
+        }
+        let len = starts.len();
+        let column = options.without_missing(Column::Text(texts.finish(), options.locale), len);
+        let batch = RowBatch {
+            len,
+            columns: vec![(LINE_FIELD.into(), column)],
+            ..RowBatch::default()
+        };
+        finish_batch(batch, block, &starts, options, decoded);
+        Ok(())
+    }
+}

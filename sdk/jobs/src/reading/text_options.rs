@@ -1,0 +1,83 @@
+//! The options of a `read` that say what the text of its input means.
+
+use std::sync::Arc;
+
+use arrow_array::{Array, StringViewArray};
+use panewise::io::{Locale, TextType};
+
+use crate::table::Column;
+use crate::value::Value;
+use crate::value::row::Row;
+
+/// The way in which an input spells numbers, times and missing values.
+#[derive(Clone, Default)]
+pub(crate) struct TextOptions {
+    pub(crate) locale: Locale,
+    /// The texts that stand for null.
+    pub(crate) missing: Arc<[String]>,
+}
+
+impl TextOptions {
+    /// Returns whether the options leave every value as it is.
+    pub(crate) fn is_default(&self) -> bool {
+        self.locale == Locale::default() && self.missing.is_empty()
+    }
+
+    fn is_missing(&self, text: &str) -> bool {
+        self.missing.iter().any(|missing| missing == text)
+    }
+
+    /// Applies the options to the value of a field.
+    pub(crate) fn apply_to(&self, value: &mut Value) {
+        match value {
+            Value::Text(..) | Value::Number(_) | Value::Float(_)
+                if !self.missing.is_empty() && self.is_missing(&value.text()) =>
+            {
+                *value = Value::Null
+            }
+            _ => value.localize(self.locale),
+        }
+    }
+
+    pub(crate) fn apply_to_row(&self, row: &mut Row) {
+        if !self.is_default() {
+            for value in row.values_mut() {
+                self.apply_to(value);
+            }
+        }
+    }
+
+    /// Applies `missing` to the `len` rows of a column that has the locale already.
+    pub(crate) fn without_missing(&self, column: Column, len: usize) -> Column {
+        match &column {
+            _ if self.missing.is_empty() => column,
+            Column::Text(texts, locale) => {
+                let present = (0..len).map(|row| {
+                    texts
+                        .is_valid(row)
+                        .then(|| texts.value(row))
+                        .filter(|text| !self.is_missing(text))
+                });
+                Column::Text(present.collect::<StringViewArray>(), *locale)
+            }
+            _ if (0..len).any(|row| self.is_missing(&column.value(row).text())) => {
+                let mut values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
+                for value in &mut values {
+                    self.apply_to(value);
+                }
+                Column::from_values(values)
+            }
+            _ => column,
+        }
+    }
+
+    /// Returns the value of a `field=value` folder.
+    pub(crate) fn folder_value(&self, text: Option<&str>) -> Value {
+        match text {
+            Some(text) if !self.is_missing(text) => {
+                Value::typed_text(text, TextType::Plain, self.locale)
+            }
+            _ => Value::Null,
+        }
+    }
+}

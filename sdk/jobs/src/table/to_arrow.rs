@@ -1,0 +1,397 @@
+//! The mapping from the values of a job file to Arrow's types, for writing Parquet.
+//!
+//! A column that came from Arrow keeps its type. Any other column gets the narrowest type that holds
+//! all of its values in the batch, and the sink widens the types of a file's batches to one schema.
+
+use std::sync::Arc;
+
+use arrow_array::types::TimestampMicrosecondType;
+use arrow_array::{
+    Array, ArrayRef, BinaryViewArray, BooleanArray, Float64Array, Int64Array, ListArray, NullArray,
+    RecordBatch, RecordBatchOptions, StringViewArray, StructArray,
+};
+use arrow_buffer::OffsetBuffer;
+use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use foldhash::HashMap;
+use panewise::io::parquet::arrow::cast_exactly;
+use panewise::io::{Locale, TextType};
+use panewise::time::Zone;
+use panewise::{Error, Result};
+
+use super::convert::nulls_unless;
+use super::from_arrow::UUID_EXTENSION;
+use super::{Column, Selection, TableRow};
+use crate::value::Value;
+use crate::value::row::Row;
+
+/// The most digits of a decimal column.
+const DECIMAL_DIGITS: u8 = 38;
+/// The least number of decimals in the files of a folder. The files then agree on their types,
+/// although each has other values.
+const SHARED_SCALE: usize = 9;
+
+/// The output that rows are converted for.
+pub(crate) struct ArrowTarget {
+    /// Whether the sink casts the values to a stated schema.
+    pub(crate) has_schema: bool,
+    /// Whether the file is one of several in a folder.
+    pub(crate) is_one_of_many: bool,
+    /// The columns of a file without rows.
+    pub(crate) names: Vec<String>,
+}
+
+/// An array, with the field that it should be cast to. Dates, UUIDs and decimals start out as text.
+struct Converted {
+    array: ArrayRef,
+    field: Field,
+    wanted: Field,
+}
+
+impl Converted {
+    fn new(name: &str, array: impl Array + 'static) -> Self {
+        let field = Field::new(name, array.data_type().clone(), true);
+        Self {
+            array: Arc::new(array),
+            wanted: field.clone(),
+            field,
+        }
+    }
+
+    /// Returns text that the sink reads in its locale, if it casts the text to another type.
+    fn text(name: &str, texts: StringViewArray, locale: Locale) -> Self {
+        let mut converted = Self::new(name, texts);
+        if locale != Locale::default() {
+            let json = serde_json::to_string(&locale).unwrap_or_default();
+            converted
+                .field
+                .set_metadata(std::collections::HashMap::from([(
+                    "panewise:locale".to_owned(),
+                    json,
+                )]));
+        }
+        converted
+    }
+
+    fn to_be_cast(mut self, data_type: DataType) -> Self {
+        self.wanted.set_data_type(data_type);
+        self
+    }
+}
+
+/// Converts each value that is not null. Returns `None` as soon as `convert` does.
+fn all<'a, T>(
+    values: &[&'a Value],
+    convert: impl Fn(&'a Value) -> Option<T>,
+) -> Option<Vec<Option<T>>> {
+    let converted = values.iter().map(|value| match value {
+        Value::Null => Some(None),
+        _ => convert(value).map(Some),
+    });
+    converted.collect()
+}
+
+/// Returns the number of digits after the point in a number's text.
+fn decimals_in(text: &str) -> usize {
+    let (digits, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let decimals = digits
+        .split_once('.')
+        .map_or(0, |(_, decimals)| decimals.len());
+    decimals.saturating_add_signed(exponent.parse::<isize>().map_or(0, isize::saturating_neg))
+}
+
+impl ArrowTarget {
+    fn times(&self, name: &str, micros: Int64Array, zone: Option<Zone>) -> Converted {
+        // The zone matters only for a cast to a date.
+        let zone = zone
+            .filter(|_| self.has_schema)
+            .map_or("UTC".into(), String::from);
+        Converted::new(
+            name,
+            micros
+                .reinterpret_cast::<TimestampMicrosecondType>()
+                .with_timezone(zone),
+        )
+    }
+
+    /// Converts numbers. `are_computed` is whether whole numbers may have decimals in other files.
+    fn numbers(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+        let integer = |value: &Value| match value {
+            Value::Number(number) if number.scale() == 0 => i64::try_from(number.mantissa()).ok(),
+            _ => None,
+        };
+        if let Some(integers) = all(values, integer)
+            .filter(|_| self.has_schema || !(are_computed && self.is_one_of_many))
+        {
+            return Some(Converted::new(name, Int64Array::from(integers)));
+        }
+        let float = |value: &Value| match value {
+            Value::Float(bits) => Some(f64::from_bits(*bits)),
+            Value::Number(number) => value
+                .float()
+                .ok()
+                .filter(|&float| Value::from(float).number() == Ok(*number)),
+            _ => None,
+        };
+        if values.iter().any(|value| matches!(value, Value::Float(_)))
+            && let Some(floats) = all(values, float)
+        {
+            return Some(Converted::new(name, Float64Array::from(floats)));
+        }
+        let texts = all(values, |value| {
+            matches!(
+                value,
+                Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)
+            )
+            .then(|| value.text())
+        })?;
+        let mut scale = texts
+            .iter()
+            .flatten()
+            .map(|text| decimals_in(text))
+            .max()
+            .unwrap_or_default();
+        if self.is_one_of_many {
+            scale = scale.max(SHARED_SCALE);
+        }
+        let decimal = DataType::Decimal128(DECIMAL_DIGITS, scale.min(DECIMAL_DIGITS.into()) as i8);
+        Some(Converted::new(name, StringViewArray::from_iter(texts)).to_be_cast(decimal))
+    }
+
+    /// Converts text of one type and locale.
+    fn texts(name: &str, values: &[&Value], text_type: TextType) -> Option<Converted> {
+        let locale = values
+            .iter()
+            .map(|value| value.locale())
+            .max()
+            .unwrap_or_default();
+        let texts = all(values, |value| match value {
+            Value::Text(text, ..) if *value == Value::typed_text(text, text_type, locale) => {
+                Some(text.as_str())
+            }
+            _ => None,
+        })?;
+        if text_type == TextType::Bytes {
+            let bytes = all(values, |value| {
+                hex::decode(value.text().strip_prefix("\\x")?).ok()
+            })?;
+            return Some(Converted::new(name, BinaryViewArray::from_iter(bytes)));
+        }
+        let has_nanos = texts.iter().flatten().any(|text| decimals_in(text) > 6);
+        let unit = if has_nanos {
+            TimeUnit::Nanosecond
+        } else {
+            TimeUnit::Microsecond
+        };
+        let mut converted = Converted::text(name, texts.into(), locale);
+        Some(match text_type {
+            TextType::Date => converted.to_be_cast(DataType::Date32),
+            TextType::TimeOfDay => converted.to_be_cast(DataType::Time64(unit)),
+            TextType::LocalDateTime => converted.to_be_cast(DataType::Timestamp(unit, None)),
+            TextType::Uuid => {
+                let metadata = [("ARROW:extension:name".to_owned(), UUID_EXTENSION.to_owned())];
+                converted
+                    .wanted
+                    .set_metadata(std::collections::HashMap::from(metadata));
+                converted.to_be_cast(DataType::FixedSizeBinary(16))
+            }
+            _ => converted,
+        })
+    }
+
+    fn lists(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+        let lists = all(values, |value| {
+            if let Value::List(items) = value {
+                Some(&**items)
+            } else {
+                None
+            }
+        })?;
+        let items: Vec<&Value> = lists.iter().flatten().copied().flatten().collect();
+        let items = self.values("element", &items, are_computed)?;
+        let offsets =
+            OffsetBuffer::from_lengths(lists.iter().map(|items| items.map_or(0, <[Value]>::len)));
+        let nulls = nulls_unless(lists.len(), |row| lists[row].is_some());
+        let array = ListArray::try_new(items.field.into(), offsets, items.array, nulls).ok()?;
+        Some(Converted::new(name, array).to_be_cast(DataType::List(items.wanted.into())))
+    }
+
+    /// Converts each field that any of the rows has. A missing row is null in each field.
+    fn fields(&self, rows: &[Option<&Row>], are_computed: bool) -> Result<Vec<Converted>> {
+        let mut positions = HashMap::default();
+        let mut fields: Vec<(&str, Vec<&Value>)> = Vec::new();
+        for (index, row) in rows.iter().enumerate() {
+            for (name, value) in row.iter().flat_map(|row| &row.fields) {
+                let position = *positions.entry(name).or_insert_with(|| {
+                    fields.push((name, vec![&Value::Null; rows.len()]));
+                    fields.len() - 1
+                });
+                fields[position].1[index] = value;
+            }
+        }
+        fields
+            .iter()
+            .map(|(name, values)| {
+                self.values(name, values, are_computed)
+                    .ok_or_else(|| mixed_types(name))
+            })
+            .collect()
+    }
+
+    fn structs(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+        let rows = all(values, |value| {
+            if let Value::Map(row) = value {
+                Some(&**row)
+            } else {
+                None
+            }
+        })?;
+        let fields = self.fields(&rows, are_computed).ok()?;
+        let wanted = DataType::Struct(
+            fields
+                .iter()
+                .map(|converted| converted.wanted.clone())
+                .collect(),
+        );
+        let (fields, arrays): (Vec<_>, Vec<_>) = fields
+            .into_iter()
+            .map(|converted| (converted.field, converted.array))
+            .unzip();
+        let nulls = nulls_unless(rows.len(), |row| rows[row].is_some());
+        let array =
+            StructArray::try_new_with_length(fields.into(), arrays, nulls, rows.len()).ok()?;
+        Some(Converted::new(name, array).to_be_cast(wanted))
+    }
+
+    /// Converts values. Returns `None` if no one type holds all of them.
+    fn values(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+        match values.iter().copied().find(|value| **value != Value::Null) {
+            None | Some(Value::Null) => Some(Converted::new(name, NullArray::new(values.len()))),
+            Some(Value::Bool(_)) => {
+                let booleans = all(values, |value| {
+                    if let Value::Bool(boolean) = value {
+                        Some(*boolean)
+                    } else {
+                        None
+                    }
+                })?;
+                Some(Converted::new(name, BooleanArray::from(booleans)))
+            }
+            Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
+                self.numbers(name, values, are_computed)
+            }
+            Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
+            Some(Value::Time(_, zone)) => {
+                let micros = all(values, |value| match value {
+                    Value::Time(time, other) if other == zone => Some(time.as_micros()),
+                    _ => None,
+                })?;
+                Some(self.times(name, micros.into(), *zone))
+            }
+            Some(Value::Duration(_)) => {
+                let texts = all(values, |value| {
+                    matches!(value, Value::Duration(_)).then(|| value.text())
+                })?;
+                Some(Converted::new(name, StringViewArray::from_iter(texts)))
+            }
+            Some(Value::List(_)) => self.lists(name, values, are_computed),
+            Some(Value::Map(_)) => self.structs(name, values, are_computed),
+        }
+    }
+
+    fn column(&self, name: &str, column: Column, len: usize) -> Result<Converted> {
+        Ok(match column {
+            Column::Text(texts, locale) => Converted::text(name, texts, locale),
+            Column::Integers(integers) => Converted::new(name, integers),
+            Column::Floats(floats) => Converted::new(name, floats),
+            Column::Booleans(booleans) => Converted::new(name, booleans),
+            Column::Times(micros, zone) => self.times(name, micros, zone),
+            Column::Arrow(column) if !self.has_schema => {
+                let field = column
+                    .field
+                    .as_ref()
+                    .clone()
+                    .with_name(name)
+                    .with_nullable(true);
+                Converted {
+                    array: column.array,
+                    wanted: field.clone(),
+                    field,
+                }
+            }
+            _ => {
+                let values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
+                let are_computed = matches!(column, Column::Decimals(_) | Column::Values(_));
+                self.values(name, &values.iter().collect::<Vec<_>>(), are_computed)
+                    .ok_or_else(|| mixed_types(name))?
+            }
+        })
+    }
+
+    fn batch(&self, columns: Vec<Converted>, len: usize) -> Result<RecordBatch> {
+        let wanted = Schema::new(
+            columns
+                .iter()
+                .map(|converted| converted.wanted.clone())
+                .collect::<Vec<_>>(),
+        );
+        let (fields, arrays): (Vec<_>, Vec<_>) = columns
+            .into_iter()
+            .map(|converted| (converted.field, converted.array))
+            .unzip();
+        let options = RecordBatchOptions::new().with_row_count(Some(len));
+        let batch = RecordBatch::try_new_with_options(Schema::new(fields).into(), arrays, &options)
+            .map_err(Error::failed)?;
+        if self.has_schema {
+            Ok(batch)
+        } else {
+            cast_exactly(&batch, wanted)
+        }
+    }
+
+    /// Converts the rows of one batch that has no records.
+    fn selection(&self, rows: &Selection<'_>) -> Result<RecordBatch> {
+        let columns = rows
+            .batch
+            .columns
+            .iter()
+            .map(|(name, column)| self.column(name, rows.pick(column), rows.len()));
+        self.batch(columns.collect::<Result<_>>()?, rows.len())
+    }
+}
+
+fn mixed_types(name: &str) -> Error {
+    Error::failed(format_args!(
+        "cannot write a record as Parquet: `{name}` has values of different types"
+    ))
+    .help("give the values one type in a `compute`, for example with `string(…)`")
+}
+
+/// Converts rows to one record batch.
+pub(crate) fn to_record_batch(rows: &[TableRow], target: &ArrowTarget) -> Result<RecordBatch> {
+    if rows.is_empty() {
+        return target.batch(
+            target
+                .names
+                .iter()
+                .map(|name| Converted::new(name, NullArray::new(0)))
+                .collect(),
+            0,
+        );
+    }
+    let has_records = Selection::runs(rows).any(|rows| rows.batch.records.is_some());
+    if !has_records {
+        let batches: Vec<RecordBatch> = Selection::runs(rows)
+            .map(|rows| target.selection(&rows))
+            .collect::<Result<_>>()?;
+        let schema = batches[0].schema();
+        if batches.iter().all(|batch| batch.schema() == schema) {
+            return arrow_select::concat::concat_batches(&schema, &batches).map_err(Error::failed);
+        }
+    }
+    let whole: Vec<Row> = rows
+        .iter()
+        .map(|row| row.batch().row(row.index()))
+        .collect();
+    let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>(), !has_records)?;
+    target.batch(columns, rows.len())
+}
