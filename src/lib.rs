@@ -14,6 +14,8 @@ pub use panewise_sdk::{
     BoxError, Data, Element, Error, ErrorKind, Key, PCollection, Pipeline, Result, StepLabel,
     combine, join, pane, pattern, side, sink, source, stateful, time, trigger, window,
 };
+#[cfg(feature = "table")]
+pub use panewise_table as table;
 #[cfg(feature = "testing")]
 pub use panewise_testing as testing;
 pub use program::main;

@@ -3,6 +3,10 @@
 #[doc = include_str!("../docs/writing-a-connector.md")]
 mod writing_a_connector {}
 
+#[cfg(feature = "table")]
+#[doc = include_str!("../docs/tables.md")]
+mod tables {}
+
 macro_rules! pages {
     ($($page:ident)*) => {$(
         #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]

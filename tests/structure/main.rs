@@ -7,11 +7,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The folders of the crates that are published.
-const CRATES: [&str; 12] = [
+const CRATES: [&str; 13] = [
     ".",
     "sdk/core",
     "sdk/diagram",
     "sdk/jobs",
+    "sdk/table",
     "sdk/testing",
     "runners/core",
     "runners/local",

@@ -128,6 +128,7 @@ pub trait Pack {
 /// The content of a packer's `io::Error` if the staged rows cannot be put into one file.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
+#[cfg_attr(not(feature = "parquet"), allow(dead_code))]
 pub(crate) struct PackError(pub(crate) panewise_sdk::Error);
 
 /// The decoded content of one block.

@@ -185,3 +185,42 @@ pub(super) fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     ))
     .help("check that it is a whole Parquet file")
 }
+
+#[cfg(test)]
+mod tests {
+    use arrow_array::TimestampMicrosecondArray;
+    use parquet::data_type::{Int96, Int96Type};
+    use parquet::file::writer::SerializedFileWriter;
+    use parquet::schema::parser::parse_message_type;
+
+    use super::*;
+
+    #[test]
+    fn an_int96_is_an_instant_even_beyond_the_range_of_nanoseconds() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let schema = parse_message_type("message row { required int96 at; }").unwrap();
+        let mut writer =
+            SerializedFileWriter::new(file.as_file(), schema.into(), Arc::default()).unwrap();
+        let mut group = writer.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        // One microsecond into the Julian day of 9999-12-31.
+        let time = Int96::from(vec![1000, 0, 5_373_484]);
+        column
+            .typed::<Int96Type>()
+            .write_batch(&[time], None, None)
+            .unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+        writer.close().unwrap();
+
+        let opened = ParquetFile::open(file.path()).unwrap();
+        let batch = opened
+            .read_group(0, &[0], 0)
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap();
+        let expected = TimestampMicrosecondArray::from(vec![253_402_214_400_000_001]);
+        assert_eq!(batch.column(0).as_ref(), &expected.with_timezone("UTC"));
+    }
+}

@@ -141,7 +141,8 @@ impl Scan {
     }
 
     /// Fails unless the path names the same, unchanged files as when the checkpoint was taken. The
-    /// checkpoint may also list files that are not read now, and their splits are ended.
+    /// splits of files that the filter now leaves out are ended. A checkpoint of version 0.1.0 may
+    /// list files whose names are now ignored, and those are still read.
     pub(super) fn resume(
         &self,
         splits: &mut [Position<RowGroups>],
@@ -152,10 +153,10 @@ impl Scan {
         let mut stored = BTreeSet::new();
         for split in splits {
             let path = &split.rest.path;
-            if self.passes_filter(path) && !listing::is_ignored(&self.path, path) {
-                stored.insert(file_of(&split.rest));
-            } else {
+            if !self.passes_filter(path) {
                 split.is_done = true;
+            } else if !listing::is_ignored(&self.path, path) {
+                stored.insert(file_of(&split.rest));
             }
         }
         match current.symmetric_difference(&stored).next() {

@@ -265,6 +265,7 @@ fn parquet_passes_the_kit(folder: &str) {
     check_sink(rows(), sink, || {
         read(source(&format!("{parts}/**/*.parquet"))).unwrap()
     });
+    assert_eq!(read(source(&parts)).unwrap().len(), rows().len());
 }
 
 #[test]

@@ -24,7 +24,7 @@ const LOCALE_KEY: &str = "panewise:locale";
 /// Converts a batch to a schema whose text and binary columns are views. Columns are matched by
 /// name, and a column that the batch lacks is null. The result holds no bytes of other rows, which
 /// a slice of an array may.
-pub(in crate::parquet) fn cast_batch(
+pub fn cast_batch(
     batch: &RecordBatch,
     schema: &SchemaRef,
     rounding: Rounding,

@@ -24,7 +24,8 @@ const WRONG_TYPE: &str = "is of another type";
 
 /// Which roundings a conversion may make.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::parquet) enum Rounding {
+pub enum Rounding {
+    /// Every value is kept exactly.
     Never,
     /// The user has chosen the column's type, so a fraction may become the nearest float, and a time
     /// may lose what is finer than a microsecond, as it does in a `Timestamp`.

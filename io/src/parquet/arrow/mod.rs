@@ -14,9 +14,9 @@ use arrow_schema::{DataType, Field, Schema};
 use panewise_sdk::{Error, Result};
 use serde::de::DeserializeOwned;
 
-pub(super) use cast::cast_batch;
+pub use cast::cast_batch;
 pub use deserialize::{RowDecoder, RowError, columns_read_by};
-pub(super) use fit::Rounding;
+pub use fit::Rounding;
 pub use serialize::to_batch;
 pub(super) use widen::{stored_form, widen};
 
