@@ -167,3 +167,36 @@ fn a_runners_own_flag_is_an_error_for_another_runner() {
         "a --children option is given for another runner\n  help: give --runner children too"
     );
 }
+
+#[test]
+fn a_job_stops_when_its_child_processes_have_caught_up() {
+    let job = |folder: &Path| {
+        let pipeline = Pipeline::new();
+        let source = Jsonl::<i64>::new(folder.join("*.jsonl")).watch();
+        let numbers = pipeline.read(source.until_caught_up()).reshuffle();
+        numbers.write(Jsonl::new(folder.join("out")).parts());
+        let mut options = Args::parse_from(["job", "--runner=children", "--parallelism=2"])
+            .run
+            .with_checkpoint_interval(millis(50))
+            .with_checkpoint_dir(folder.join("state"));
+        options.workers.arguments = Some(vec![
+            "--exact".into(),
+            "a_job_stops_when_its_child_processes_have_caught_up".into(),
+        ]);
+        options.workers.payload = Some(serde_json::to_vec(folder).unwrap());
+        pipeline.run(&options)
+    };
+    if let Some(payload) = worker_payload() {
+        let folder: String = serde_json::from_slice(payload).unwrap();
+        unreachable!("a worker has returned {:?}", job(folder.as_ref()));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    for run in 0..2 {
+        fs::write(folder.join(format!("{run}.jsonl")), format!("{run}\n")).unwrap();
+        assert_eq!(job(folder).unwrap().ending, Ending::CaughtUp);
+        let mut numbers = published::<i64>(&folder.join("out"));
+        numbers.sort_unstable();
+        assert_eq!(numbers, Vec::from_iter(0..=run));
+    }
+}

@@ -108,6 +108,62 @@ fn a_windows_part_appears_when_the_watermark_has_passed_it() {
 }
 
 #[test]
+fn a_windows_file_is_never_replaced() {
+    const FIRST: &str = "out/19700101T120000Z-19700101T120500Z.csv";
+    let site = Site::new();
+    let build = |points: PCollection<(char, i64)>| {
+        points
+            .window_into(Window::fixed(mins(5)))
+            .apply(Csv::new(site.path("out")).per_window())
+    };
+    site.stop_after(&first(&points(), 1), build).unwrap();
+    fs::write(site.path(FIRST), "other\n").unwrap();
+    assert_eq!(code(site.finish(&points(), build)), "output_ahead");
+    assert_eq!(fs::read_to_string(site.path(FIRST)).unwrap(), "other\n");
+    fs::remove_file(site.path(FIRST)).unwrap();
+    site.finish(&points(), build).unwrap();
+    assert_eq!(site.lines("out").len(), 5);
+    assert_eq!(fs::read_to_string(site.path(FIRST)).unwrap(), "a,1\nb,2\n");
+}
+
+#[test]
+fn a_float_that_is_not_finite_is_rejected_by_json_lines() {
+    let site = Site::new();
+    site.run(|pipeline| {
+        let written = pipeline
+            .create([Some(1.5), Some(f64::NAN), None])
+            .write(Jsonl::new(site.path("out")).parts());
+        written.rejects().write(Csv::new(site.path("bad")).parts());
+    })
+    .unwrap();
+    assert_eq!(site.lines("out"), ["1.5", "null"]);
+    assert!(site.lines("bad").concat().contains("NaN is not finite"));
+}
+
+#[test]
+fn a_followed_log_is_read_across_a_rotation_between_two_runs() {
+    let site = Site::new();
+    let run = || {
+        let (report, _) = site
+            .run(|pipeline| {
+                let log = Text::new(site.path("app.log")).follow().until_caught_up();
+                pipeline
+                    .read(log)
+                    .write(Text::new(site.path("out")).parts())
+            })
+            .unwrap();
+        assert_eq!(report.ending, Ending::CaughtUp);
+        site.lines("out")
+    };
+    fs::write(site.path("app.log"), "a\n").unwrap();
+    assert_eq!(run(), ["a"]);
+    fs::write(site.path("app.log"), "a\nb\n").unwrap();
+    fs::rename(site.path("app.log"), site.path("app.log.1")).unwrap();
+    fs::write(site.path("app.log"), "c\n").unwrap();
+    assert_eq!(run(), ["a", "b", "c"]);
+}
+
+#[test]
 fn a_part_appears_at_its_age() {
     let mut site = Site::new();
     site.options = site.options.with_checkpoint_interval(millis(1));

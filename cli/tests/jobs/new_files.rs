@@ -93,3 +93,26 @@ fn a_window_stays_open_between_runs_and_its_file_has_its_late_panes() {
         );
     }
 }
+
+#[test]
+fn a_run_waits_for_the_table_of_a_lookup() {
+    let table = String::from_iter((0..50_000).rev().map(|k| format!("{k},shop {k}\n")));
+    for runner in RUNNERS {
+        let folder = Folder::new()
+            .with("shops.csv", format!("k,name\n{table}"))
+            .with("in/a", "k\n0\n")
+            .job(&[
+                "- {name: shop, read: {type: csv, path: shops.csv}}",
+                "- read: {type: csv, path: in/*, mode: new_files}",
+                "- join: {with: shop, on: k, rule: latest}",
+                "- select: [shop.name]",
+                "- write: {type: text, path: out, parts: true}",
+            ]);
+        let options = [STATE, ["--runner", runner]].concat();
+        folder.run_on(&options).unwrap();
+        assert_eq!(folder.lines_under("out"), ["part: shop 0"]);
+        folder.write("in/b", "k\n1\n");
+        folder.run_on(&options).unwrap();
+        assert_eq!(folder.lines_under("out"), ["part: shop 0", "part: shop 1"]);
+    }
+}

@@ -381,6 +381,8 @@ impl Leader {
         for sink in self.plan.promises() {
             sum.steps.entry(sink.index).or_default().counts += commit_counts[sink.index];
         }
+        let finished_readers = |step| sum.steps.get(&step).map_or(0, |step| step.finished_readers);
+        sum.has_caught_up = self.plan.has_read_all(finished_readers);
         self.events.send(JobEvent::Metrics(sum))
     }
 }

@@ -130,5 +130,6 @@ fn read_metrics(plan: &Plan, stage: usize) -> RemoteMetrics {
         steps: steps.collect(),
         statuses: statuses.collect(),
         metrics: plan.graph().metrics().read(),
+        has_caught_up: false,
     }
 }

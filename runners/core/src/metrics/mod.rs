@@ -160,6 +160,8 @@ pub struct RemoteMetrics {
     pub statuses: BTreeMap<usize, OperatorStatus>,
     /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
+    /// Whether the job's sources have read all the input of this run. Only the leader sets this.
+    pub has_caught_up: bool,
 }
 
 /// What one or several processes have counted of one step.
@@ -336,13 +338,11 @@ impl MetricsState {
             .reduce(u64::saturating_add)
     }
 
-    /// Returns how many of a source's instances have read all the input of this run.
+    /// Returns how many of a source's instances in this process have read all the input of this run.
     pub fn finished_readers(&self, step: usize) -> usize {
-        let remote = self.remote.steps.get(&step);
-        let local = self
-            .local_counters(step)
-            .filter(|counters| counters.has_read_all.load(SeqCst));
-        local.count() + remote.map_or(0, |remote| remote.finished_readers)
+        self.local_counters(step)
+            .filter(|counters| counters.has_read_all.load(SeqCst))
+            .count()
     }
 
     /// Returns the elements that were dropped as too late, if `records_dropped_elements` is set.

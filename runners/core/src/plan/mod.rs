@@ -343,15 +343,24 @@ impl Plan {
         sources.any(|source| source.stops_when_caught_up)
     }
 
-    /// Returns whether all finite sources have ended, and all sources that stop the job when they
-    /// have caught up have done so.
+    /// Returns whether the job's sources have [read all of this run's input](Self::has_read_all).
     pub(crate) fn has_caught_up(&self) -> bool {
         let metrics = self.metrics.lock();
+        if self.placement.is_cluster() {
+            // Only the cluster's leader knows how many instances each source has.
+            return metrics.remote.has_caught_up;
+        }
+        self.has_read_all(|step| metrics.finished_readers(step))
+    }
+
+    /// Returns whether all finite sources have ended, and all sources that stop the job when they
+    /// have caught up have done so. `finished_readers` counts such instances of a step.
+    pub fn has_read_all(&self, finished_readers: impl Fn(usize) -> usize) -> bool {
         self.stages.iter().all(|stage| {
             let root = stage.nodes[0].step;
             let source = self.graph.steps()[root].source();
             let is_awaited = source.is_some_and(|info| info.finite || info.stops_when_caught_up);
-            !is_awaited || metrics.finished_readers(root) >= stage.instances
+            !is_awaited || finished_readers(root) >= stage.instances
         })
     }
 
