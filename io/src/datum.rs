@@ -40,19 +40,6 @@ impl Datum {
         Self::Text(text.into(), TextType::Plain, Locale::default())
     }
 
-    /// Returns whether every float in the value is finite, so that JSON can hold the value.
-    pub(crate) fn is_finite(&self) -> bool {
-        match self {
-            Self::Float(float) => float.is_finite(),
-            Self::Double(float) => float.is_finite(),
-            Self::List(items) => items.iter().all(Self::is_finite),
-            Self::Map(entries) => entries.iter().all(|(_, value)| value.is_finite()),
-            Self::Struct(_, fields) => fields.iter().all(|(_, value)| value.is_finite()),
-            Self::Variant(_, Some(content)) => content.is_finite(),
-            _ => true,
-        }
-    }
-
     /// Returns the bytes that the value stands for, if it is bytes, a list of bytes or text. Text
     /// that starts with `\x` has hexadecimal digits, and any other text stands for its UTF-8.
     #[cfg(any(feature = "avro", feature = "postgres"))]

@@ -15,6 +15,7 @@ mod exact_number;
 mod feed;
 mod fields;
 mod files;
+mod finite;
 mod jsonl;
 #[cfg(feature = "kafka")]
 pub mod kafka;

@@ -10,7 +10,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::datum::Datum;
+use crate::finite::is_finite;
 
 #[cfg(feature = "avro")]
 pub use avro::Avro;
@@ -79,9 +79,7 @@ impl<T: Serialize> Encode<T> for Json {
         let start = bytes.len();
         serde_json::to_writer(&mut *bytes, value).map_err(|error| to_error(&error))?;
         // `serde_json` writes a float that is not finite as `null`.
-        if memchr::memmem::find(&bytes[start..], b"null").is_some()
-            && Datum::of(value).is_ok_and(|datum| !datum.is_finite())
-        {
+        if memchr::memmem::find(&bytes[start..], b"null").is_some() && !is_finite(value) {
             return Err(to_error(&"it has a number that is not finite"));
         }
         Ok(())

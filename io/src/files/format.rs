@@ -90,9 +90,11 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
     let start = bytes.len();
     match format.encode(records, bytes) {
         Ok(()) => return Ok(Vec::new()),
-        // `Failed` is the kind of error that a single record causes. Any other kind, such as a
+        // These are the kinds of error that a single record causes. Any other kind, such as a
         // validation error for the schema, applies to all records.
-        Err(error) if error.kind() == ErrorKind::Failed => bytes.truncate(start),
+        Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::BadRecord) => {
+            bytes.truncate(start);
+        }
         Err(error) => return Err(error),
     }
     // Some record is bad, so each record is encoded separately.

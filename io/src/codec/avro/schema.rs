@@ -2,7 +2,7 @@
 //!
 //! `apache_avro` rejects valid defaults of logical types, and forgets the name and the size of a
 //! `fixed` that has a logical type. So those two attributes are renamed before it sees them, and
-//! are interpreted here.
+//! are interpreted here. It also panics at a name that is not valid, so names are checked first.
 
 use std::collections::HashMap;
 
@@ -125,7 +125,7 @@ impl ParsedSchema {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         let mut json: Json = serde_json::from_str(text).map_err(|error| error.to_string())?;
         let mut decimal_fault = None;
-        rename_attributes(&mut json, &mut decimal_fault);
+        prepare(&mut json, &mut decimal_fault)?;
         let root = Schema::parse(&json).map_err(|error| error.to_string())?;
         let resolved = ResolvedSchema::try_from(&root).map_err(|error| error.to_string())?;
         let named = resolved.get_names().iter();
@@ -167,18 +167,23 @@ impl ParsedSchema {
     }
 }
 
-/// Renames the defaults of fields and the logical types of `fixed` types, throughout a schema.
-fn rename_attributes(schema: &mut Json, decimal_fault: &mut Option<String>) {
+/// Checks the names throughout a schema, and renames the defaults of fields and the logical types of
+/// `fixed` types.
+fn prepare(schema: &mut Json, decimal_fault: &mut Option<String>) -> Result<(), String> {
     let attributes = match schema {
         Json::Object(attributes) => attributes,
         Json::Array(schemas) => {
-            for schema in schemas {
-                rename_attributes(schema, decimal_fault);
-            }
-            return;
+            return schemas
+                .iter_mut()
+                .try_for_each(|schema| prepare(schema, decimal_fault));
         }
-        _ => return,
+        _ => return Ok(()),
     };
+    if let Some(Json::String(name)) = attributes.get("name") {
+        Name::new(name).map_err(|_| format!("`{name}` is not a valid name"))?;
+    }
+    // An alias matters only in a reader's schema, and records are read by the writer's.
+    attributes.remove("aliases");
     let has = |name: &str, value: &str| attributes.get(name).is_some_and(|it| it == value);
     if has("logicalType", "decimal")
         && DecimalType::from_attributes(attributes.get("precision"), attributes.get("scale"))
@@ -196,9 +201,10 @@ fn rename_attributes(schema: &mut Json, decimal_fault: &mut Option<String>) {
     }
     for name in ["type", "fields", "items", "values"] {
         if let Some(nested) = attributes.get_mut(name) {
-            rename_attributes(nested, decimal_fault);
+            prepare(nested, decimal_fault)?;
         }
     }
+    Ok(())
 }
 
 fn rename(attributes: &mut Map<String, Json>, old: &str, new: &str) {

@@ -225,12 +225,14 @@ fn a_decimal_may_have_a_default_and_a_faulty_schema_stops_the_job() {
         assert_ne!(error.kind(), ErrorKind::BadRecord);
     }
 
+    // The registry accepts this name, which Avro's specification does not.
+    let unreadable = json!({"type": "record", "name": "Café", "fields": []});
     let response = output(Command::new("curl").args([
         "--silent",
         "--noproxy",
         "*",
         "--json",
-        &json!({"schema": unknown_type.to_string()}).to_string(),
+        &json!({"schema": unreadable.to_string()}).to_string(),
         &format!("{REGISTRY}/subjects/{}/versions", fresh("subject")),
     ]));
     let registered: BTreeMap<String, u32> = serde_json::from_str(&response).expect(&response);

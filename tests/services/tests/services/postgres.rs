@@ -394,11 +394,11 @@ fn an_absent_struct_is_null_in_each_of_its_columns_and_a_list_loses_no_number() 
     load(None, 1.5)
         .and_then(|()| load(Some(Interval::new(at("12:00"), at("13:00"))), 2.0))
         .unwrap();
-    assert_fails("not finite", || load(None, f64::NAN));
+    load(None, f64::NAN).unwrap();
     assert_eq!(
         psql(&format!(
             "SELECT during_start IS NULL, during_end - during_start, speeds FROM {name}"
         )),
-        "t,,{1.5}\nf,01:00:00,{2}"
+        "t,,{1.5}\nf,01:00:00,{2}\nt,,{NaN}"
     );
 }

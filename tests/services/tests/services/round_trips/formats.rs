@@ -60,7 +60,7 @@ pub static FORMATS: [Format; 5] = [
 ];
 
 /// A table, a topic or a file.
-pub trait Store {
+pub trait Store: Sync {
     /// Returns the options of a job file's `write` step.
     fn write_options(&self) -> String;
 

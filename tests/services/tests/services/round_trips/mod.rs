@@ -7,7 +7,7 @@ mod values;
 use panewise::prelude::*;
 use panewise::source::Reject;
 
-use self::formats::{FORMATS, Format};
+use self::formats::{FORMATS, Format, Store};
 use self::values::{Case, Kind, cases};
 use crate::support::*;
 
@@ -20,7 +20,49 @@ fn may_refuse(case: &Case, from: &Format, to: &Format) -> bool {
     is_unparsed_list || !(to.holds)(case)
 }
 
-/// Sends the cases from a format to every format, and returns a line for each that goes wrong.
+/// Sends the cases in `source` to another format, and returns a line for each that goes wrong.
+fn send(cases: &[&Case], source: &dyn Store, from: &Format, to: &Format) -> Vec<String> {
+    let folder = TempDir::new().unwrap();
+    let destination = (to.create)(folder.path());
+    let kinds = Kind::ALL
+        .into_iter()
+        .filter(|&kind| (from.has_kind)(kind) && (to.has_kind)(kind));
+    let columns: Vec<_> = kinds.map(Kind::column).collect();
+    let steps = [
+        format!("read: {{{}}}", source.read_options()),
+        format!("select: [id, {}]", columns.join(", ")),
+        format!(
+            "write: {{{}, rejects: rejects.csv}}",
+            destination.write_options()
+        ),
+    ];
+    let pair = format!("{} to {}", from.name, to.name);
+    spawn_job_file(&folder, &steps.each_ref().map(String::as_str))
+        .and_then(|job| job.wait())
+        .unwrap_or_else(|error| panic!("{pair}: {error}"));
+
+    let rows = destination.rows();
+    let rejects = read(Csv::<Reject>::new(folder.path().join("rejects.csv"))).unwrap();
+    assert_eq!(rows.len() + rejects.len(), cases.len(), "{pair}");
+    // CSV has one spelling for null and for empty text.
+    let is_empty_null = from.name == "CSV" || to.name == "CSV";
+    let mut faults = Vec::new();
+    for case in cases.iter().filter(|case| (to.has_kind)(case.kind)) {
+        let id = Some(case.id.to_string());
+        match rows.iter().find(|row| row["id"] == id) {
+            Some(row) if case.matches(row, is_empty_null) => {}
+            Some(row) => {
+                let arrived = &row[&case.kind.column()];
+                faults.push(format!("{pair}: {case:?} arrives as {arrived:?}"));
+            }
+            None if may_refuse(case, from, to) => {}
+            None => faults.push(format!("{pair}: {case:?} is refused")),
+        }
+    }
+    faults
+}
+
+/// Sends the cases that a format holds to every format, with all the jobs running at once.
 fn send_from(from: &Format, cases: &[Case]) -> Vec<String> {
     let folder = TempDir::new().unwrap();
     let cases: Vec<_> = cases
@@ -29,46 +71,13 @@ fn send_from(from: &Format, cases: &[Case]) -> Vec<String> {
         .collect();
     let source = (from.create)(folder.path());
     source.fill(&cases);
-    let mut faults = Vec::new();
-    for to in &FORMATS {
-        let folder = TempDir::new().unwrap();
-        let destination = (to.create)(folder.path());
-        let kinds = Kind::ALL
-            .into_iter()
-            .filter(|&kind| (from.has_kind)(kind) && (to.has_kind)(kind));
-        let columns: Vec<_> = kinds.map(Kind::column).collect();
-        let steps = [
-            format!("read: {{{}}}", source.read_options()),
-            format!("select: [id, {}]", columns.join(", ")),
-            format!(
-                "write: {{{}, rejects: rejects.csv}}",
-                destination.write_options()
-            ),
-        ];
-        let pair = format!("{} to {}", from.name, to.name);
-        spawn_job_file(&folder, &steps.each_ref().map(String::as_str))
-            .and_then(|job| job.wait())
-            .unwrap_or_else(|error| panic!("{pair}: {error}"));
-
-        let rows = destination.rows();
-        let rejects = read(Csv::<Reject>::new(folder.path().join("rejects.csv"))).unwrap();
-        assert_eq!(rows.len() + rejects.len(), cases.len(), "{pair}");
-        // CSV has one spelling for null and for empty text.
-        let is_empty_null = from.name == "CSV" || to.name == "CSV";
-        for case in cases.iter().filter(|case| (to.has_kind)(case.kind)) {
-            let id = Some(case.id.to_string());
-            match rows.iter().find(|row| row["id"] == id) {
-                Some(row) if case.matches(row, is_empty_null) => {}
-                Some(row) => {
-                    let arrived = &row[&case.kind.column()];
-                    faults.push(format!("{pair}: {case:?} arrives as {arrived:?}"));
-                }
-                None if may_refuse(case, from, to) => {}
-                None => faults.push(format!("{pair}: {case:?} is refused")),
-            }
-        }
-    }
-    faults
+    std::thread::scope(|scope| {
+        let jobs = FORMATS
+            .each_ref()
+            .map(|to| scope.spawn(|| send(&cases, &*source, from, to)));
+        let faults = jobs.into_iter().flat_map(|job| job.join().unwrap());
+        faults.collect()
+    })
 }
 
 /// Checks the cases for which `is_chosen` holds, from each format that has any.
