@@ -15,6 +15,7 @@ mod exact_number;
 mod feed;
 mod fields;
 mod files;
+mod finite;
 mod json_array;
 mod jsonl;
 #[cfg(feature = "kafka")]
