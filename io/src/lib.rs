@@ -15,7 +15,6 @@ mod exact_number;
 mod feed;
 mod fields;
 mod files;
-mod finite;
 mod json_array;
 mod jsonl;
 #[cfg(feature = "kafka")]

@@ -167,7 +167,7 @@ fn wildcards_skip_names_that_start_with_an_underscore() {
             ])
             .run_on(&[])
     };
-    assert_eq!(read("in/**").unwrap(), ["line", "a", "c"]);
+    assert_eq!(read("in/**").unwrap(), ["line,_id", "a,", "c,1"]);
     assert_eq!(read("in/_SUCCESS").unwrap(), ["line", "marker"]);
     assert_eq!(read("in/_S*").unwrap(), ["line", "marker"]);
     assert_eq!(read("*/_temporary/**").unwrap(), ["line", "b"]);

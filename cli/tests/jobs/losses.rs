@@ -146,20 +146,24 @@ fn a_row_that_a_write_rejects_is_named_or_set_aside() {
     let job = |options: &str| {
         let write = format!("- write: {{type: csv, path: \"-\"{options}}}");
         Folder::new()
-            .with("in.jsonl", "{\"a\":1}\n{\"a\":2,\"b\":3}\n{\"a\":4}\n")
-            .job(&["- read: {type: jsonl, path: in.jsonl}", &write])
+            .with("in.jsonl", "{\"a\":1}\n{\"a\":{\"b\":3}}\n{\"a\":4}\n")
+            .job(&[
+                "- read: {type: jsonl, path: in.jsonl, mode: stream}",
+                "- select: [a]",
+                &write,
+            ])
     };
     assert!(
         job("")
             .run_on(&[])
             .unwrap_err()
-            .contains(r#"record: {"a":2,"b":3}"#)
+            .contains(r#"record: {"a":{"b":3}}"#)
     );
     let folder = job(", rejects: rejects.csv");
     assert_eq!(folder.run(), ["a", "1", "4"]);
     let rejects = fs::read_to_string(folder.0.path().join("rejects.csv")).unwrap();
     assert!(
-        rejects.lines().count() == 2 && rejects.contains(r#"{""a"":2,""b"":3}"#),
+        rejects.lines().count() == 2 && rejects.contains(r#"{""a"":{""b"":3}}"#),
         "{rejects}"
     );
 }

@@ -6,7 +6,7 @@ use serde::ser::{self, Error, Serialize, Serializer};
 
 /// A wrapper that adds the check to a value, to a serializer, or to the serializer of a compound
 /// value. It passes everything else on, so the value is still visited only once.
-pub(super) struct Finite<T>(pub(super) T);
+pub(crate) struct Finite<T>(pub(crate) T);
 
 impl<T: Serialize + ?Sized> Serialize for Finite<&T> {
     #[inline]

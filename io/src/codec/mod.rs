@@ -2,7 +2,7 @@
 
 #[cfg(feature = "avro")]
 mod avro;
-mod finite;
+pub(crate) mod finite;
 
 use std::fmt::Display;
 use std::io::Write;

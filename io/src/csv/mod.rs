@@ -64,8 +64,10 @@ pub struct CsvFormat {
     locale: Locale,
     /// The columns that [`Files::expecting`] has named.
     expected: Option<Vec<String>>,
+    /// The columns that a file starts with, even if its first record lacks some of them.
+    leading_columns: Vec<String>,
     is_for_spreadsheet: bool,
-    /// The column names of the first record written. All other records must have the same columns.
+    /// The column names of the first record written. No other record may have further columns.
     columns: Arc<OnceLock<Vec<String>>>,
 }
 
@@ -137,6 +139,14 @@ impl<T> Files<CsvFormat, T> {
     /// the columns, and the header of a file that gets no record.
     pub fn expecting(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.expected = Some(columns.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Starts the written file with these columns, for records that are maps and that do not all
+    /// have the same keys. Any other columns of the first record follow. A record that lacks a
+    /// column is empty in that column.
+    pub fn leading_columns(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.format.leading_columns = names.into_iter().map(Into::into).collect();
         self
     }
 

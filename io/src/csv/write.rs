@@ -2,7 +2,7 @@
 //!
 //! `FlatRecord` flattens each record into named columns. In `CsvFormat`, `header` and `expected`
 //! hold the names that the user gave to the options `header` and `expecting`, and `columns` holds
-//! the file's columns, which the first records fix.
+//! the file's columns, which the first record fixes.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -131,30 +131,19 @@ impl CsvFormat {
         self.columns.get_or_init(|| self.column_order(owned())) == names
     }
 
-    /// Returns the columns of the first record, followed by any other named columns of later records.
-    fn all_columns(records: &[impl Serialize]) -> Vec<String> {
-        let mut flat = FlatRecord::default();
-        let mut names: Vec<String> = Vec::new();
-        let mut known = HashSet::new();
-        for record in records {
-            if flat.fill(record).is_err() || flat.names().eq(&names) {
-                continue;
-            }
-            let is_first = names.is_empty();
-            for (column, name) in flat.names().enumerate() {
-                let is_wanted = !name.is_empty()
-                    && !known.contains(name)
-                    && !is_null_parent(&flat, column, &names);
-                if is_first || is_wanted {
-                    known.insert(name.to_owned());
-                    names.push(name.into());
-                }
+    /// Returns the columns of a file that starts with this record.
+    fn first_columns(&self, first: &FlatRecord) -> Vec<String> {
+        let mut names = self.leading_columns.clone();
+        let leading: HashSet<&str> = self.leading_columns.iter().map(String::as_str).collect();
+        for (column, name) in first.names().enumerate() {
+            if !leading.contains(name) && !is_null_parent(first, column, &self.leading_columns) {
+                names.push(name.into());
             }
         }
         names
     }
 
-    /// Returns the file's columns, given those of the first records. If those are the same as
+    /// Returns the file's columns, given those of the first record. If those are the same as
     /// `expected`, the order of `expected` is used. Maps can list their columns in different
     /// orders, and the file's order should not depend on which record arrives first.
     fn column_order(&self, names: Vec<String>) -> Vec<String> {
@@ -203,7 +192,7 @@ impl<T: Serialize> Encode<T> for CsvFormat {
             flat.fill(record).map_err(cannot_write)?;
             let columns = self
                 .columns
-                .get_or_init(|| self.column_order(Self::all_columns(records)));
+                .get_or_init(|| self.column_order(self.first_columns(&flat)));
             let count = flat.names().len();
             let expected = self.header.as_ref().unwrap_or(columns).len();
             let is_named = self.header.is_none() && flat.names().all(|name| !name.is_empty());
@@ -237,7 +226,7 @@ impl<T: Serialize> Encode<T> for CsvFormat {
                 .filter(|&(_, column)| !is_null_parent(&flat, column, columns));
             if let Some((name, _)) = others.min() {
                 return Err(cannot_write(format_args!(
-                    "it has a column `{name}` that the file's first records lack"
+                    "it has a column `{name}` that the file lacks"
                 )));
             }
         }

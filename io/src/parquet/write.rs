@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, OnceLock};
 
-use arrow_schema::{DataType, Fields};
 use panewise_sdk::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -44,30 +43,6 @@ impl<T> Files<ParquetFormat, T> {
     pub fn schema(mut self, message: impl Into<String>) -> Self {
         self.format.stated = Some(message.into());
         self
-    }
-
-    /// Returns the path of each column of the stated schema that parses text (a timestamp, date or
-    /// decimal), and whether the column holds timestamps.
-    #[doc(hidden)]
-    pub fn typed_columns(&self) -> Vec<(Vec<String>, bool)> {
-        let mut columns = Vec::new();
-        if let Some(Ok(schema)) = self.format.stated.as_deref().map(FixedSchema::parse) {
-            add_typed_columns(schema.arrow.fields(), &[], &mut columns);
-        }
-        columns
-    }
-}
-
-/// Adds the [typed columns](Files::typed_columns) of a group, which is at `path`.
-fn add_typed_columns(fields: &Fields, path: &[String], columns: &mut Vec<(Vec<String>, bool)>) {
-    for field in fields {
-        let path = [path, std::slice::from_ref(field.name())].concat();
-        match field.data_type() {
-            DataType::Timestamp(..) => columns.push((path, true)),
-            DataType::Date32 | DataType::Decimal128(..) => columns.push((path, false)),
-            DataType::Struct(fields) => add_typed_columns(fields, &path, columns),
-            _ => {}
-        }
     }
 }
 

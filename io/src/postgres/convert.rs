@@ -12,10 +12,10 @@ use super::literal::{ARRAY_DELIMITERS, RANGE_DELIMITERS, map_items, push_quoted,
 use super::table::Column;
 use super::time_text::names_zone;
 use super::values::{ColumnType, Misreading};
+use crate::codec::finite::Finite;
 use crate::csv::Locale;
 use crate::datum::Datum;
 use crate::exact_number::ExactNumber;
-use crate::finite::is_finite;
 use crate::local_text::number_text;
 use crate::text_type::TextType;
 
@@ -189,11 +189,8 @@ fn is_json_document(text: &str) -> bool {
 }
 
 fn json_text(value: &Datum) -> Result<String, Fault> {
-    let json = serde_json::to_string(value)
+    let json = serde_json::to_string(&Finite(value))
         .map_err(|error| Fault::Unfit(format!("cannot be written as JSON: {error}")))?;
-    if !is_finite(value) {
-        return Err("has a number that is not finite, which JSON cannot hold".into());
-    }
     // Escaped backslashes are removed first, because `\\u0000` is not the escape for NUL.
     if json.contains("\\u0000") && json.replace("\\\\", "").contains("\\u0000") {
         return Err(HAS_NUL.into());

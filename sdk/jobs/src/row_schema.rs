@@ -7,7 +7,8 @@
 //! `flatten`, `join` and `select` are steps of a job file. A field's *path* is its name followed by
 //! the names of any nested fields.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -34,6 +35,10 @@ pub(crate) struct FieldUsage {
     pub(crate) optional_fields: RefCell<Vec<String>>,
     /// The texts of expressions that could each be the name of a field, as `net-total` could.
     pub(crate) possible_names: RefCell<Vec<String>>,
+    /// Whether an output would choose its columns by the source's first rows.
+    pub(crate) wants_sample: Cell<bool>,
+    /// The first rows of a source that has no schema.
+    pub(crate) sample: OnceCell<Vec<Row>>,
     /// Whether some step writes or stores the source's rows with all of their fields.
     pub(crate) uses_whole_rows: Cell<bool>,
 }
@@ -240,6 +245,28 @@ impl RowSchema {
         Some(columns)
     }
 
+    /// Returns the CSV columns that the first rows of the source have, if the rows keep all of the
+    /// source's fields. Until the source has taken that sample, the list is empty.
+    pub(crate) fn sampled_csv_columns(&self) -> Vec<String> {
+        let OtherFields::Any(usage) = &self.others else {
+            return Vec::new();
+        };
+        usage.wants_sample.set(true);
+        let mut columns = SampledColumns::default();
+        for row in usage.sample.get().into_iter().flatten() {
+            for (name, value) in &row.fields {
+                // A step may have replaced a nested field with a value of another shape.
+                if !matches!(value, Value::Map(_)) || self.nested(name).is_none() {
+                    columns.add(name, value);
+                }
+            }
+        }
+        columns
+            .names
+            .retain(|name| !columns.parents.contains(name) || columns.filled.contains(name));
+        columns.names
+    }
+
     /// Records that a step uses the field at `path`. Fails with a message if the field is known not
     /// to exist. `is_optional` is whether a row may lack the field.
     pub(crate) fn use_field(&self, path: &[String], is_optional: bool) -> Result<(), String> {
@@ -326,6 +353,37 @@ impl RowSchema {
                     schema.use_all_fields();
                 }
             }
+        }
+    }
+}
+
+/// The CSV columns of some rows.
+#[derive(Default)]
+struct SampledColumns {
+    /// The columns in order of first appearance.
+    names: Vec<String>,
+    known: HashSet<String>,
+    /// The columns that are not null in some row.
+    filled: HashSet<String>,
+    /// The names of the fields that have nested fields in some row.
+    parents: HashSet<String>,
+}
+
+impl SampledColumns {
+    fn add(&mut self, name: &str, value: &Value) {
+        if let Value::Map(nested) = value {
+            self.parents.insert(name.into());
+            for (inner, value) in &nested.fields {
+                self.add(&format!("{name}_{inner}"), value);
+            }
+            return;
+        }
+        if !self.known.contains(name) {
+            self.known.insert(name.into());
+            self.names.push(name.into());
+        }
+        if *value != Value::Null && !self.filled.contains(name) {
+            self.filled.insert(name.into());
         }
     }
 }

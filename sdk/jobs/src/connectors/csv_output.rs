@@ -86,6 +86,10 @@ impl Writer for CsvOutput {
             columns.retain(|column| !layout.leaves_out(column));
             check_distinct_columns(&columns)?;
             files = files.expecting(columns);
+        } else {
+            let mut columns = rows.schema.sampled_csv_columns();
+            columns.retain(|column| !layout.leaves_out(column));
+            files = files.leading_columns(columns);
         }
         if let Some(Separator(separator)) = self.separator {
             files = files.separator(separator);

@@ -14,13 +14,19 @@ use serde::Deserialize;
 
 use super::file_input::{LineInputOptions, ReadMode, finish_batch, read_files, text_bytes};
 use crate::errors::{invalid_job, likely_misspelling};
+use crate::expression::Expression;
 use crate::json::{self, Token};
 use crate::reading::{FieldLookup, Input, TextOptions};
 use crate::record::Record;
 use crate::rows::Rows;
 use crate::steps::Reader;
 use crate::table::{Column, RowBatch, TableRow};
+use crate::value::row::Row;
 
+/// The most rows from which the columns of a CSV output are taken.
+const MAX_HEADER_ROWS: usize = 10_000;
+/// The most blocks of the input that are read for those rows, which limits their memory.
+const MAX_HEADER_BLOCKS: usize = 64;
 /// The most rows whose field names are compared with the names in the job.
 const MAX_SAMPLED_ROWS: usize = 200;
 
@@ -69,7 +75,41 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
             input.usage.optional_fields.borrow().clone(),
         )?;
     }
+    if is_finite && input.lookup != FieldLookup::Skip && input.usage.wants_sample.get() {
+        input
+            .usage
+            .sample
+            .get_or_init(|| first_rows(&files, input.filters));
+    }
     read_files(input, files, options.mode, options.max_record_bytes)
+}
+
+/// Returns those of the input's first rows that pass `filters`.
+fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expression]) -> Vec<Row> {
+    let passes = |row: &Row| {
+        filters.iter().all(|filter| {
+            matches!(
+                filter.try_evaluate(row.into(), |value| value.to_bool()),
+                Ok(Some(true))
+            )
+        })
+    };
+    let mut kept = Vec::new();
+    let mut count = 0;
+    let mut blocks = 0;
+    // An input that cannot be read is reported when the job runs.
+    _ = files.preview(|rows| {
+        let wanted = rows.iter().take(MAX_HEADER_ROWS - count);
+        count += wanted.len();
+        blocks += 1;
+        kept.extend(
+            wanted
+                .map(|row| row.batch().row(row.index()))
+                .filter(passes),
+        );
+        count < MAX_HEADER_ROWS && blocks < MAX_HEADER_BLOCKS
+    });
+    kept
 }
 
 /// Fails if no row of the input has one of the `optional` fields, and the first rows have a field of

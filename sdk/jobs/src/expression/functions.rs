@@ -111,6 +111,12 @@ const FUNCTIONS: &[Function] = &[
     // Times and durations.
     function("timestamp", 1..=1, timestamp),
     function("timestamp_ms", 1..=1, |args| {
+        // A value whose input declares it a time needs no unit.
+        if let Value::Time(..) | Value::Text(_, _, TextType::Instant | TextType::LocalDateTime) =
+            args[0]
+        {
+            return timestamp(args);
+        }
         map_number(&args[0], |millis| {
             time_since_epoch(millis, MICROS_PER_MILLI, &args[0])
         })

@@ -176,7 +176,10 @@ impl ArrowTarget {
             })?;
             return Some(Converted::new(name, BinaryViewArray::from_iter(bytes)));
         }
-        let has_nanos = texts.iter().flatten().any(|text| decimals_in(text) > 6);
+        let has_nanos = texts
+            .iter()
+            .flatten()
+            .any(|text| decimals_in(text.trim_end_matches('Z')) > 6);
         let unit = if has_nanos {
             TimeUnit::Nanosecond
         } else {
@@ -187,6 +190,9 @@ impl ArrowTarget {
             TextType::Date => converted.to_be_cast(DataType::Date32),
             TextType::TimeOfDay => converted.to_be_cast(DataType::Time64(unit)),
             TextType::LocalDateTime => converted.to_be_cast(DataType::Timestamp(unit, None)),
+            TextType::Instant => {
+                converted.to_be_cast(DataType::Timestamp(unit, Some("UTC".into())))
+            }
             TextType::Uuid => {
                 let metadata = [("ARROW:extension:name".to_owned(), UUID_EXTENSION.to_owned())];
                 converted
