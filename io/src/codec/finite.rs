@@ -1,4 +1,5 @@
-//! Makes serialization fail at a float that is not finite, which `serde_json` would write as `null`.
+//! Makes serialization fail at a float that is not finite, which `serde_json` would write as
+//! `null`.
 
 use std::fmt::Display;
 

@@ -47,7 +47,8 @@ type NoteOrigin<T> = fn(&mut T, Origin);
 
 /// Files of records of type `T` in the format `F`, to read or to write. Use this type through its
 /// aliases [`Text`](crate::Text), [`Csv`](crate::Csv), [`Jsonl`](crate::Jsonl) and
-/// [`JsonArray`](crate::JsonArray). With the feature `object-store`, a path may be `s3://bucket/path`.
+/// [`JsonArray`](crate::JsonArray). With the feature `object-store`, a path may be
+/// `s3://bucket/path`.
 ///
 /// A file whose name ends in `.gz` or `.zst` is compressed, and `-` is standard input or output.
 /// Input is UTF-8, or UTF-16 with a byte-order mark. An output file appears, whole, only when the

@@ -1,5 +1,5 @@
-//! Names the partition folders (`field=value/`) that an element's part file goes into. A *part file*
-//! is one of the files that a sink publishes in its folder.
+//! Names the partition folders (`field=value/`) that an element's part file goes into. A *part
+//! file* is one of the files that a sink publishes in its folder.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,11 +11,13 @@ use crate::files::hive::push_folder_name;
 /// The maximum length of a file name on common file systems.
 const MAX_NAME_BYTES: usize = 255;
 
+/// A function that returns a field's value in an element, or `None` if the element lacks the field.
+type FieldValue<E> = Arc<dyn Fn(&E) -> Option<String> + Send + Sync>;
+
 /// A field by which output is partitioned.
 struct PartitionField<E> {
     name: String,
-    /// Returns the field's value in an element, or `None` if the element lacks the field.
-    value: Arc<dyn Fn(&E) -> Option<String> + Send + Sync>,
+    value: FieldValue<E>,
 }
 
 /// The way to divide a sink's elements, of type `E`, into their folders and their records, of type

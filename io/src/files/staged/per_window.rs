@@ -17,9 +17,9 @@ use crate::files::format::Encode;
 /// A transform that writes a folder with one file for each window. [`Files::per_window`] and
 /// [`Parts::per_window`] create it.
 ///
-/// A file is named after its window, as in `20260501T120000Z-20260501T130000Z.csv`. It appears once,
-/// whole, when the window has expired, so it includes the window's late panes. Elements that arrive
-/// even later go into further files, whose names have `-part-` after the window.
+/// A file is named after its window, as in `20260501T120000Z-20260501T130000Z.csv`. It appears
+/// once, whole, when the window has expired, so it includes the window's late panes. Elements that
+/// arrive even later go into further files, whose names have `-part-` after the window.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -63,8 +63,8 @@ impl<F, T, E> Parts<F, T, E> {
     }
 }
 
-/// Fails if the sink would commit without the job's checkpoints, which then could not keep the files
-/// of open windows.
+/// Fails if the sink would commit without the job's checkpoints, which then could not keep the
+/// files of open windows.
 pub(super) fn check_guarantee(attempt: &Attempt) -> Result<()> {
     if !attempt.is_durable || attempt.guarantee == Guarantee::ExactlyOnce {
         return Ok(());

@@ -37,7 +37,7 @@ pub(super) struct Watcher<F, T> {
     follower: Option<Follower>,
     /// Whether each file is complete when it appears.
     are_whole: bool,
-    /// The state of a single run that reads only what is new, or `None` if the source keeps polling.
+    /// The state of a single run that reads only what is new, or `None` if polling never ends.
     catch_up: Option<CatchUp>,
     entries: Vec<Seen>,
     /// The files that have something to read, in reading order.

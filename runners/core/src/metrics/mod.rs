@@ -338,7 +338,7 @@ impl MetricsState {
             .reduce(u64::saturating_add)
     }
 
-    /// Returns how many of a source's instances in this process have read all the input of this run.
+    /// Returns how many of a source's instances in this process have read all of this run's input.
     pub fn finished_readers(&self, step: usize) -> usize {
         self.local_counters(step)
             .filter(|counters| counters.has_read_all.load(SeqCst))

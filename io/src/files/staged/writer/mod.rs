@@ -5,21 +5,21 @@
 //! segment that is not committed yet is stored as writer state. An *attempt* is one run of the job,
 //! from a start or a restore.
 
+mod checkpoints;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use panewise_sdk::batch::{Batch, ControlMessage};
-use panewise_sdk::checkpoint::{Attempt, Encoded, Guarantee, Snapshot};
+use panewise_sdk::checkpoint::{Attempt, Encoded, Snapshot};
 use panewise_sdk::sink::Writer;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::window::Interval;
 use panewise_sdk::{Error, Result};
 
 use super::fields::PartitionFields;
-use super::names::parts_among;
 use super::per_window::no_window;
-use super::segment::ClosedWindows;
-use super::{Segment, Staging, names_under, segments_among};
+use super::{Segment, Staging};
 use crate::files::compression::Compression;
 use crate::files::format::{Encode, encode_or_reject};
 use crate::rejects::Rejects;
@@ -179,40 +179,6 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         self.policy?.window_lateness
     }
 
-    /// Returns whether closed segments stay writer state until the job's last checkpoint. Without
-    /// checkpoints, nothing is committed before the end anyway.
-    fn waits_for_job(&self) -> bool {
-        let attempt = &self.attempt;
-        self.policy.is_some_and(|policy| policy.waits_for_batch)
-            && attempt.is_batch
-            && attempt.is_durable
-            && attempt.guarantee == Guarantee::ExactlyOnce
-    }
-
-    /// Returns whether a checkpoint closes a segment.
-    fn is_due(&self, open: &OpenSegment, snapshot: &Snapshot) -> bool {
-        let Some(policy) = self.policy else {
-            return false;
-        };
-        if self.is_finished || self.waits_for_job() {
-            return self.is_finished;
-        }
-        let has_passed = |lateness: Duration| {
-            let window = open.segment.window;
-            window.is_none_or(|window| window.end + lateness <= self.watermark)
-        };
-        if let Some(lateness) = policy.window_lateness {
-            return has_passed(lateness);
-        }
-        let has_rule = policy.by_window || policy.max_bytes.is_some() || policy.max_age.is_some();
-        let age = policy.max_age.zip(open.opened_at);
-        // The barrier asks for all files to be closed, as when the job stops.
-        snapshot.barrier.closes
-            || !has_rule
-            || age.is_some_and(|(age, opened_at)| opened_at + age <= snapshot.now)
-            || (policy.by_window && has_passed(Duration::ZERO))
-    }
-
     /// Fails unless this attempt's records fit the header of a segment that it has taken over.
     fn check_header(&self, segment: &Segment) -> Result<()> {
         if segment.window_file_header == Some(crc32fast::hash(&self.format.header()?)) {
@@ -224,28 +190,6 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         );
         Err(Error::refused("state_mismatch", cause)
             .help("write the same columns in the same order, or use a new --checkpoint-dir"))
-    }
-
-    /// Gives a closed segment its final format and the number of its checkpoint.
-    fn complete(&self, mut segment: Segment, snapshot: &mut Snapshot) -> Result<Segment> {
-        if segment.is_complete {
-            return Ok(segment);
-        }
-        // A format such as Parquet cannot be appended to, so the rows are converted to it (packed)
-        // only now.
-        if let Some(packer) = self.format.packer()? {
-            let disk = self.staging.disk(&self.attempt.disk)?;
-            let unpacked = self.staging.path(segment.id);
-            segment = self.staging.copy(&self.attempt, segment, Some(packer))?;
-            // The previous checkpoint may need the unpacked rows until this checkpoint is durable,
-            // which is when `then` runs its callback.
-            snapshot.then(move || Ok(disk.remove(&unpacked)?));
-        }
-        if segment.checkpoint == 0 {
-            segment.checkpoint = snapshot.barrier.id;
-        }
-        segment.is_complete = self.waits_for_job();
-        Ok(segment)
     }
 
     /// Adds records of one partition. A part file exceeds its maximum size only if a single record
@@ -389,109 +333,16 @@ impl<F: Encode<T>, T, E> Writer<E> for SegmentWriter<F, T, E> {
         Ok(())
     }
 
-    /// Hands the segments to a checkpoint. `snapshot.keep` stores a segment as writer state, and
-    /// `snapshot.commit` stores it as a committable.
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.flush_all()?;
-        self.last_checkpoint = Some(snapshot.now);
-        for (partition, mut open) in std::mem::take(&mut self.open_segments) {
-            open.opened_at.get_or_insert(snapshot.now);
-            if self.is_due(&open, snapshot) {
-                self.close(open)?;
-            } else {
-                snapshot.keep(&Segment {
-                    checkpoint: snapshot.barrier.id,
-                    ..open.segment.clone()
-                })?;
-                self.open_segments.insert(partition, open);
-            }
-        }
-        if self.policy.is_none() {
-            for segment in &self.closed {
-                snapshot.keep(segment)?;
-            }
-            return Ok(());
-        }
-        if !self.waits_for_job() {
-            self.closed_at = self.watermark;
-        }
-        if self.window_lateness().is_some() && self.attempt.is_durable {
-            snapshot.keep(&ClosedWindows {
-                closed_at: self.closed_at,
-            })?;
-        }
-        for segment in std::mem::take(&mut self.closed) {
-            let segment = self.complete(segment, snapshot)?;
-            if self.waits_for_job() {
-                snapshot.keep(&segment)?;
-                self.closed.push(segment);
-            } else {
-                snapshot.commit(&segment)?;
-            }
-        }
-        Ok(())
+        self.hand_over(snapshot)
+    }
+
+    fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
+        self.take_over(items)
     }
 
     fn finish(&mut self) -> Result<()> {
         self.is_finished = true;
-        Ok(())
-    }
-
-    /// Takes over the segments that the restored checkpoint kept as writer state, and treats them
-    /// as closed, except for the files of open windows. The earlier attempt may have written past
-    /// the recorded length, so only the recorded bytes are ever copied.
-    fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
-        let segments = segments_among(items)?;
-        if let Some(ClosedWindows { closed_at }) = items.iter().find_map(|item| item.decode().ok())
-        {
-            self.closed_at = closed_at;
-            self.watermark = closed_at;
-        }
-        let names = if segments.is_empty() {
-            Vec::new()
-        } else {
-            names_under(
-                &*self.staging.disk(&self.attempt.disk)?,
-                &self.staging.folder,
-            )
-            .map_err(|error| self.staging.failed(error))?
-        };
-        let published = parts_among(&names);
-        for segment in segments {
-            if self.policy.is_none() && segment.content.is_none() {
-                // The final join copies the recorded bytes, so the segment need not be copied now.
-                self.closed.push(segment);
-                continue;
-            }
-            // After a rollback to an older checkpoint, the rows may be in a part file already.
-            let origin = segment.origin;
-            if self.policy.is_some() && published.contains(&(origin.token, origin.serial)) {
-                continue;
-            }
-            if segment.is_complete && segment.content.is_none() {
-                // No attempt writes to this file any more.
-                self.closed.push(segment);
-                continue;
-            }
-            let segment = self.staging.copy(&self.attempt, segment, None)?;
-            let is_window_file = segment.window_file_header.is_some();
-            if !is_window_file || segment.is_complete || self.window_lateness().is_none() {
-                self.closed.push(segment);
-                continue;
-            }
-            let partition = Partition {
-                window: segment.window,
-                folders: segment.within.clone(),
-            };
-            let open = OpenSegment {
-                size: segment.length,
-                segment,
-                buffer: Vec::new(),
-                opened_at: None,
-                has_older_header: true,
-            };
-            self.open_segments.insert(partition, open);
-        }
         Ok(())
     }
 }
