@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use panewise_sdk::Result;
-use wide::u8x16;
 
 use super::row::Fields;
 use crate::files::blocks::Dialect;
+use crate::files::special_bytes::SpecialBytes;
 
 /// The reason why a row's quotes do not pair up.
 #[derive(Clone, Copy)]
@@ -20,45 +20,6 @@ pub(super) struct BadQuoting {
 
 const NEVER_CLOSED: &str = "a quote is never closed; if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
 const TEXT_AFTER_QUOTE: &str = "text follows a closing quote; look for a stray quote, and double those inside a field, or if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
-
-/// Returns the offset of each separator, line break and `quote`, and finally the length of `bytes`. Fields
-/// are too short for `memchr` to be fast, so this compares 64 bytes at a time and keeps a bit mask
-/// of the matches.
-#[inline(always)]
-fn special_bytes(bytes: &[u8], separator: u8, quote: u8) -> impl Iterator<Item = usize> {
-    let wanted = [separator, b'\n', b'\r', quote].map(u8x16::splat);
-    let mask_of = move |chunk: &[u8; 64]| {
-        chunk
-            .as_chunks()
-            .0
-            .iter()
-            .rfold(0, |bits, &part: &[u8; 16]| {
-                let [separators, feeds, returns, quotes] =
-                    wanted.map(|wanted| u8x16::new(part).cmp_eq(wanted));
-                bits << 16 | u64::from((separators | feeds | returns | quotes).move_mask() as u16)
-            })
-    };
-    // The final, partial chunk is padded. Its mask has one extra bit for the end of the input.
-    let (chunks, rest) = bytes.as_chunks();
-    let mut last = [0; 64];
-    last[..rest.len()].copy_from_slice(rest);
-    let last_mask = (mask_of(&last) & !(u64::MAX << rest.len())) | 1 << rest.len();
-    let mut next_chunk = 0;
-    let mut bits = 0_u64;
-    std::iter::from_fn(move || {
-        while bits == 0 {
-            bits = match chunks.get(next_chunk) {
-                Some(chunk) => mask_of(chunk),
-                None if next_chunk == chunks.len() => last_mask,
-                None => return None,
-            };
-            next_chunk += 1;
-        }
-        let end = (next_chunk - 1) * 64 + bits.trailing_zeros() as usize;
-        bits &= bits - 1;
-        Some(end)
-    })
-}
 
 /// Copies a row's fields to `unescaped`, with one quote for each two in the `escaped` columns, and
 /// points `bounds` at the copies.
@@ -89,7 +50,7 @@ pub(super) fn split_rows(
     let text = simdutf8::basic::from_utf8(bytes).ok();
     let separator = dialect.separator;
     let quote = if dialect.has_quotes { b'"' } else { separator };
-    let mut specials = special_bytes(bytes, separator, quote);
+    let mut specials = SpecialBytes::new(bytes, separator, quote);
     let mut bounds = Vec::new();
     let mut row_start = 0;
     let mut field_start = 0;
@@ -111,7 +72,11 @@ pub(super) fn split_rows(
                 None if dialect.is_at_field_start(&bytes[field_start..position]) => position + 1,
                 _ => continue,
             };
-            match specials.find(|&position| bytes.get(position) == Some(&b'"')) {
+            let mut closing = specials.next();
+            while closing.is_some_and(|position| bytes.get(position) != Some(&b'"')) {
+                closing = specials.next();
+            }
+            match closing {
                 Some(end) => quoted = Some(start..end),
                 None => {
                     let row = row_start..row_start + bytes[row_start..].trim_ascii_end().len();

@@ -12,6 +12,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 
 use super::json_items::{Fault, JsonLayout, JsonScan};
 use super::progress::{FilePosition, changed};
+use super::special_bytes::SpecialBytes;
 
 /// How many bytes are read at a time. A block and its records should fit in a core's cache.
 const BLOCK_BYTES: usize = 128 << 10;
@@ -104,11 +105,14 @@ impl Dialect {
     /// Returns whether a quote opens a field if it follows `before`, which is the text of its row
     /// so far.
     #[inline]
-    pub(crate) fn is_at_field_start(self, before: &[u8]) -> bool {
-        let is_padding =
-            |byte: u8| self.is_padded && byte != self.separator && matches!(byte, b' ' | b'\t');
-        let last = before.iter().rev().find(|&&byte| !is_padding(byte));
-        last.is_none_or(|&byte| byte == self.separator)
+    pub(crate) fn is_at_field_start(self, mut before: &[u8]) -> bool {
+        while self.is_padded
+            && let [rest @ .., last @ (b' ' | b'\t')] = before
+            && *last != self.separator
+        {
+            before = rest;
+        }
+        before.last().is_none_or(|&byte| byte == self.separator)
     }
 }
 
@@ -130,38 +134,37 @@ impl Scan {
     /// Searches the rest of the buffer. A quote opens a field only at the
     /// field's start, and a lone CR ends a record.
     fn advance(&mut self, buffer: &[u8], dialect: Option<Dialect>) {
-        loop {
-            let rest = &buffer[self.position..];
-            let quote = if dialect.is_some_and(|dialect| dialect.has_quotes) {
-                memchr(b'"', rest)
-            } else {
-                None
-            };
-            let unquoted = if self.quoted {
-                &[]
-            } else {
-                &rest[..quote.unwrap_or(rest.len())]
-            };
-            let line_break = if dialect.is_some() {
-                memrchr2(b'\n', b'\r', unquoted)
-            } else {
-                memrchr(b'\n', unquoted)
-            };
-            if let Some(at) = line_break {
-                self.boundary = self.position + at + 1;
+        let start = self.position;
+        let rest = &buffer[start..];
+        match dialect {
+            Some(dialect)
+                if dialect.has_quotes && (self.quoted || memchr(b'"', rest).is_some()) =>
+            {
+                for position in SpecialBytes::new(rest, b'"', b'"').map(|offset| start + offset) {
+                    match buffer.get(position) {
+                        Some(b'"') if self.quoted => {
+                            self.quoted = false;
+                            self.after_closing_quote = position + 1;
+                        }
+                        Some(b'"') => {
+                            self.quoted = position == self.after_closing_quote
+                                || dialect.is_at_field_start(&buffer[self.boundary..position]);
+                        }
+                        Some(_) if !self.quoted => self.boundary = position + 1,
+                        _ => {}
+                    }
+                }
             }
-            let Some(quote) = quote.map(|at| self.position + at) else {
-                break;
-            };
-            if self.quoted {
-                self.quoted = false;
-                self.after_closing_quote = quote + 1;
-            } else {
-                let before = &buffer[self.boundary..quote];
-                self.quoted = quote == self.after_closing_quote
-                    || dialect.is_some_and(|dialect| dialect.is_at_field_start(before));
+            _ => {
+                let line_break = if dialect.is_some() {
+                    memrchr2(b'\n', b'\r', rest)
+                } else {
+                    memrchr(b'\n', rest)
+                };
+                if let Some(offset) = line_break {
+                    self.boundary = start + offset + 1;
+                }
             }
-            self.position = quote + 1;
         }
         self.position = buffer.len();
     }

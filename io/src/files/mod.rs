@@ -25,6 +25,7 @@ mod pieces;
 mod progress;
 mod read;
 mod selection;
+pub(crate) mod special_bytes;
 mod staged;
 pub(crate) mod stored;
 mod supply;

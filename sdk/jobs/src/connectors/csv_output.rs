@@ -20,6 +20,7 @@ use crate::record::{Decimals, Record, to_json};
 use crate::row_schema::NullPadding;
 use crate::rows::Rows;
 use crate::steps::Writer;
+use crate::table::numbers::Number;
 use crate::table::{Column, RowBatch, TableRow};
 use crate::value::Value;
 use crate::value::row::Row;
@@ -150,6 +151,13 @@ fn write_field(
             Value::Null => writer.plain(b""),
             Value::Float(bits) => write_float(writer, f64::from_bits(bits)),
             Value::Text(text, ..) => writer.text(&text),
+            ref value @ Value::Number(decimal) => {
+                match Number::from_value(value) {
+                    Some(number) => number.write_to(scratch),
+                    None => write!(scratch, "{decimal}").ok()?,
+                }
+                writer.plain(scratch.as_bytes());
+            }
             Value::List(_) | Value::Map(_) => return None,
             other => {
                 write!(scratch, "{other:?}").ok()?;

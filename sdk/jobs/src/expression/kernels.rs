@@ -12,11 +12,10 @@ use cel::common::ast::operators as names;
 use super::functions::{MAX_EPOCH_SECONDS, MICROS_PER_MILLI, MICROS_PER_SECOND};
 use super::operators::{Operator, TextHint, quantity_to_compare};
 use crate::table::Column;
+use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::numbers::{Number, Numbers};
 use crate::value::Value;
 
-/// The length of the longest text that a string view holds in itself.
-const MAX_INLINE_BYTES: usize = 12;
 /// The least count of seconds that has too many digits to be a date such as 20130131.
 const MIN_UNAMBIGUOUS_SECONDS: i64 = 100_000_000;
 

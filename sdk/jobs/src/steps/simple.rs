@@ -4,7 +4,6 @@
 //! These are steps of a job file, and `typetag` registers each under its keyword. `Context::check`
 //! fails if an expression reads a field that the rows are known to lack.
 
-use arrow_array::Array;
 use panewise::batch::{Batch, Mapping};
 use panewise::{Error, Result};
 use serde::Deserialize;
@@ -47,11 +46,11 @@ fn keep_if(condition: &Expression, input: Batch<TableRow>) -> Result<Batch<Table
     for rows in Selection::runs(&values) {
         let results = condition.column(&rows)?;
         if let Some(booleans) = results.to_booleans(rows.len()) {
-            let true_rows = booleans
-                .values()
-                .set_indices()
-                .filter(|&row| booleans.is_valid(row));
-            kept.extend(true_rows.map(|row| (first + row) as u32));
+            let is_true = match booleans.into_parts() {
+                (values, Some(nulls)) => &values & nulls.inner(),
+                (values, None) => values,
+            };
+            kept.extend(is_true.set_indices().map(|row| (first + row) as u32));
         } else {
             for row in 0..rows.len() {
                 if condition.convert(&rows, &results, row, |value| value.to_bool())? == Some(true) {

@@ -15,6 +15,10 @@ use super::numbers::Numbers;
 use crate::json;
 use crate::value::Value;
 
+/// The length of the longest text that a string view holds in itself, after the four bytes that hold
+/// its length.
+pub(crate) const MAX_INLINE_BYTES: usize = 12;
+
 /// A column. The variants differ only in how they hold their values, and an expression gives the
 /// same result for any two columns that have the same [values](Self::value).
 #[derive(Clone)]

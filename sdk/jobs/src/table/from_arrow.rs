@@ -21,6 +21,7 @@ use arrow_array::types::{
 use arrow_array::{
     Array, ArrayRef, Int64Array, UInt32Array, downcast_integer_array, downcast_temporal_array,
 };
+use arrow_buffer::ScalarBuffer;
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use chrono::{DateTime, NaiveTime};
 use compact_str::{CompactString, ToCompactString, format_compact};
@@ -71,6 +72,14 @@ impl Column {
 
 /// Returns the integers in which an array of a temporal type counts its unit.
 fn counts(array: &dyn Array) -> Int64Array {
+    if array.data_type().primitive_width() == Some(size_of::<i64>()) {
+        // The array's own buffer serves, and nothing is copied.
+        let data = array.to_data();
+        return Int64Array::new(
+            ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len()),
+            data.nulls().cloned(),
+        );
+    }
     downcast_temporal_array!(
         array => array.unary::<_, Int64Type>(i64::from),
         _ => Int64Array::new_null(array.len()),
@@ -80,10 +89,7 @@ fn counts(array: &dyn Array) -> Int64Array {
 /// Returns one of the [`counts`] of an array.
 fn count_at(array: &dyn Array, row: usize) -> i64 {
     match array.data_type() {
-        DataType::Duration(_) => {
-            let data = array.to_data();
-            data.buffer::<i64>(0)[row]
-        }
+        DataType::Duration(_) => counts(array).value(row),
         _ => downcast_temporal_array!(array => i64::from(array.value(row)), _ => 0),
     }
 }
@@ -105,6 +111,7 @@ fn seconds_and_nanos(count: i64, unit: TimeUnit) -> (i64, u32) {
 }
 
 /// Converts a count of a unit to microseconds, rounding down.
+#[inline]
 fn to_micros(count: i64, unit: TimeUnit) -> i64 {
     match unit {
         TimeUnit::Nanosecond => count.div_euclid(1000),
@@ -125,19 +132,24 @@ fn exact_number(text: String) -> Value {
 fn timestamp(count: i64, unit: TimeUnit, is_instant: bool) -> Value {
     let (seconds, nanos) = seconds_and_nanos(count, unit);
     let time = Timestamp::from_micros(to_micros(count, unit));
-    if is_instant && nanos.is_multiple_of(1000) {
-        return time.into();
-    }
-    match DateTime::from_timestamp(seconds, nanos) {
-        Some(instant) if is_instant => format_compact!("{instant:?}").into(),
+    // A `Timestamp` has microseconds, and is formatted much faster than a `DateTime`.
+    let with_nanos = if nanos.is_multiple_of(1000) {
+        None
+    } else {
+        DateTime::from_timestamp(seconds, nanos)
+    };
+    match with_nanos {
+        Some(instant) if is_instant => typed(format_compact!("{instant:?}"), TextType::Instant),
         Some(local) => typed(
             format_compact!("{:?}", local.naive_utc()),
             TextType::LocalDateTime,
         ),
-        None => typed(
-            time.to_string().trim_end_matches('Z').into(),
-            TextType::LocalDateTime,
-        ),
+        None if is_instant => time.into(),
+        None => {
+            let mut text = time.to_compact_string();
+            text.truncate(text.trim_end_matches('Z').len());
+            typed(text, TextType::LocalDateTime)
+        }
     }
 }
 
@@ -351,7 +363,13 @@ impl ArrowColumn {
         let zone = self.locale.times.zone;
         let micros = match self.array.data_type() {
             DataType::Timestamp(unit, array_zone) if array_zone.is_some() || zone.is_none() => {
-                counts(&self.array).unary(|count| to_micros(count, *unit))
+                match *unit {
+                    TimeUnit::Microsecond => counts(&self.array),
+                    TimeUnit::Millisecond => {
+                        counts(&self.array).unary(|count| to_micros(count, TimeUnit::Millisecond))
+                    }
+                    unit => counts(&self.array).unary(|count| to_micros(count, unit)),
+                }
             }
             DataType::Date32 if zone.is_none() => counts(&self.array)
                 .unary(|days| to_micros(days * SECONDS_PER_DAY, TimeUnit::Second)),

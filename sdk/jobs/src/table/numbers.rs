@@ -18,6 +18,9 @@ const MAX_DIGITS: usize = 18;
 /// The mantissas below this magnitude have so few digits that no two give the same float.
 const MIN_AMBIGUOUS_MANTISSA: f64 = 1e15;
 
+/// The most decimals that a float is tested for by arithmetic. A longer float is formatted instead.
+const MAX_TRIED_SCALE: u8 = 8;
+
 /// The powers of ten, by exponent.
 pub(crate) const POWERS_OF_TEN: [i64; MAX_DIGITS + 1] = {
     let mut powers = [1; MAX_DIGITS + 1];
@@ -81,33 +84,39 @@ impl Number {
     /// Removes trailing zeros but keeps one decimal, as the shortest text of a float does.
     #[inline]
     pub(crate) fn shortest(mut self) -> Self {
-        while self.scale > 1 && self.mantissa % 10 == 0 {
+        // Whether the last digit is zero is hard to predict, so that digit is removed without a
+        // branch.
+        let tenth = self.mantissa / 10;
+        let is_zero = (self.scale > 1) & (tenth * 10 == self.mantissa);
+        self.mantissa = std::hint::select_unpredictable(is_zero, tenth, self.mantissa);
+        self.scale -= u8::from(is_zero);
+        while (self.scale > 1) & (self.mantissa % 10 == 0) {
             self.mantissa /= 10;
             self.scale -= 1;
         }
         self
     }
 
+    /// Returns the shortest decimal that converts to a float, if that has at most `scale` decimals and
+    /// few digits.
+    #[inline(always)]
+    fn from_float_at(float: f64, scale: u8) -> Option<Self> {
+        let power = POWERS_OF_TEN[usize::from(scale)] as f64;
+        let scaled = float * power;
+        let mantissa = (scaled + 0.5_f64.copysign(scaled)) as i64;
+        let is_exact = scaled.abs() < MIN_AMBIGUOUS_MANTISSA
+            && (mantissa as f64 / power).to_bits() == float.to_bits();
+        is_exact.then(|| Self { mantissa, scale }.shortest())
+    }
+
     /// Returns the shortest decimal that converts to a float. `scale` is tried first, and is raised
     /// if the float has more decimals.
-    #[inline]
+    #[inline(never)]
     fn from_float(float: f64, scale: &mut u8) -> Option<Self> {
-        for tried in *scale..=f64::DIGITS as u8 {
-            let power = POWERS_OF_TEN[usize::from(tried)] as f64;
-            let scaled = float * power;
-            if !(scaled.abs() < MIN_AMBIGUOUS_MANTISSA) {
-                break;
-            }
-            let mantissa = (scaled + 0.5_f64.copysign(scaled)) as i64;
-            if (mantissa as f64 / power).to_bits() == float.to_bits() {
+        for tried in *scale..=MAX_TRIED_SCALE {
+            if let Some(number) = Self::from_float_at(float, tried) {
                 *scale = tried;
-                return Some(
-                    Self {
-                        mantissa,
-                        scale: tried,
-                    }
-                    .shortest(),
-                );
+                return Some(number);
             }
         }
         Self::parse(float.to_compact_string().as_bytes(), b'.')
@@ -130,6 +139,23 @@ impl Number {
     #[inline]
     pub(crate) fn to_decimal(self) -> Decimal {
         Decimal::new(self.mantissa, self.scale.into())
+    }
+
+    /// Appends the number with all of its decimals.
+    pub(crate) fn write_to(self, text: &mut String) {
+        let mut buffer = itoa::Buffer::new();
+        let digits = buffer.format(self.mantissa.unsigned_abs());
+        let scale = usize::from(self.scale);
+        let (whole, decimals) = digits.split_at(digits.len().saturating_sub(scale));
+        if self.mantissa < 0 {
+            text.push('-');
+        }
+        text.push_str(if whole.is_empty() { "0" } else { whole });
+        if scale > 0 {
+            text.push('.');
+            text.extend(std::iter::repeat_n('0', scale - decimals.len()));
+            text.push_str(decimals);
+        }
     }
 
     /// Returns the mantissas of two numbers at the greater of their scales.
@@ -196,9 +222,15 @@ impl Numbers {
     pub(crate) fn from_floats(floats: &Float64Array) -> Option<Self> {
         let values = floats.values();
         let mut scale = 1;
-        Self::try_build(floats.len(), floats.nulls().cloned(), |row| {
-            Number::from_float(values[row], &mut scale)
-        })
+        Self::try_build(
+            floats.len(),
+            floats.nulls().cloned(),
+            #[inline(always)]
+            |row| {
+                Number::from_float_at(values[row], scale)
+                    .or_else(|| Number::from_float(values[row], &mut scale))
+            },
+        )
     }
 
     /// Returns the number in a row, which is arbitrary if the row is null.

@@ -33,8 +33,8 @@ impl<'a> Selection<'a> {
         let start = positions.first().copied().unwrap_or_default();
         let rows = if positions
             .iter()
-            .copied()
-            .eq(start..start + positions.len() as u32)
+            .zip(start..)
+            .fold(true, |all, (&a, b)| all & (a == b))
         {
             SelectedRows::Consecutive {
                 start: start as usize,
@@ -49,10 +49,26 @@ impl<'a> Selection<'a> {
     /// Returns a selection for each run of elements that refer to one batch.
     pub(crate) fn runs(elements: &'a [TableRow]) -> impl Iterator<Item = Self> {
         RowRef::runs(elements).map(|run| {
-            Self::listed(
-                run[0].batch(),
-                run.iter().map(|row| row.index() as u32).collect(),
-            )
+            let batch = run[0].batch();
+            let start = run[0].index();
+            let is_consecutive = run
+                .iter()
+                .zip(start..)
+                .all(|(row, position)| row.index() == position);
+            let rows = if is_consecutive {
+                SelectedRows::Consecutive {
+                    start,
+                    len: run.len(),
+                }
+            } else {
+                SelectedRows::Listed(
+                    run.iter()
+                        .map(|row| row.index() as u32)
+                        .collect::<Vec<_>>()
+                        .into(),
+                )
+            };
+            Self { batch, rows }
         })
     }
 

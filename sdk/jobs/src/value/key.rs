@@ -18,11 +18,31 @@ use super::{Value, has_leading_zero, parse_time};
 /// The magnitude from which an `f64` can no longer tell neighbouring integers apart.
 const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
 
-/// The first three letters of the names of months and weekdays, with which a date can start.
-const DATE_WORDS: [&[u8; 3]; 19] = [
-    b"jan", b"feb", b"mar", b"apr", b"may", b"jun", b"jul", b"aug", b"sep", b"oct", b"nov", b"dec",
-    b"mon", b"tue", b"wed", b"thu", b"fri", b"sat", b"sun",
-];
+/// Returns whether three lowercase letters start the name of a month or a weekday, with which a date
+/// can start.
+#[inline]
+fn is_date_word(start: [u8; 3]) -> bool {
+    let is_month = matches!(
+        &start,
+        b"jan"
+            | b"feb"
+            | b"mar"
+            | b"apr"
+            | b"may"
+            | b"jun"
+            | b"jul"
+            | b"aug"
+            | b"sep"
+            | b"oct"
+            | b"nov"
+            | b"dec"
+    );
+    is_month
+        || matches!(
+            &start,
+            b"mon" | b"tue" | b"wed" | b"thu" | b"fri" | b"sat" | b"sun"
+        )
+}
 
 /// The way in which one part of a key is compared.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +66,11 @@ pub(crate) fn is_plain_key(text: &str) -> bool {
     match text.as_bytes() {
         [first, ..] if first.is_ascii_digit() => text.bytes().all(|byte| byte.is_ascii_digit()),
         [first, second, third, _, _, _, _, _, ..] if first.is_ascii_alphabetic() => {
-            let start = [first, second, third].map(u8::to_ascii_lowercase);
-            !DATE_WORDS.contains(&&start)
+            !is_date_word([
+                first.to_ascii_lowercase(),
+                second.to_ascii_lowercase(),
+                third.to_ascii_lowercase(),
+            ])
         }
         [first, ..] => first.is_ascii_alphabetic(),
         [] => true,

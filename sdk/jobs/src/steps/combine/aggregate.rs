@@ -154,7 +154,7 @@ impl Accumulator {
     /// Merges another accumulator of the same aggregate into this accumulator.
     pub(super) fn merge(&mut self, aggregate: &Aggregate, other: Self) {
         match (self, other) {
-            (Self::Sum(sum), Self::Sum(other)) => sum.merge(other),
+            (Self::Sum(sum), Self::Sum(other)) => sum.merge(&other),
             (Self::Distinct(counts), Self::Distinct(other)) => counts.merge(other),
             (accumulator, Self::Count(count)) => accumulator.add(aggregate, &true.into(), count),
             (accumulator, Self::Best(best)) => accumulator.add(aggregate, &best, 1),
@@ -217,7 +217,11 @@ impl ValueCounts {
         }
     }
 
+    #[inline]
     pub(super) fn merge(&mut self, mut other: Self) {
+        if other.0.is_none() {
+            return;
+        }
         if other.len() > self.len() {
             std::mem::swap(self, &mut other);
         }

@@ -111,11 +111,15 @@ impl CombineFn<AggregateValues> for Combiner {
 
     fn empty(&self) -> GroupAccumulator {
         GroupAccumulator {
-            fields: self
-                .fields
-                .definitions()
-                .map(Aggregate::empty_accumulator)
-                .collect(),
+            fields: match self.fields.single() {
+                // Collecting is slow, and most steps have one aggregate.
+                Some((_, only)) => [only.empty_accumulator()].into(),
+                None => self
+                    .fields
+                    .definitions()
+                    .map(Aggregate::empty_accumulator)
+                    .collect(),
+            },
             keys: ValueCounts::default(),
         }
     }

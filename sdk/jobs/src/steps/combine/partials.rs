@@ -20,17 +20,17 @@ use panewise::prelude::CombineFn;
 use super::aggregate::{Accumulator, Aggregate};
 use super::combiner::{Combiner, GroupAccumulator};
 use super::inputs::Inputs;
+use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::{Column, Selection, TableRow};
 use crate::value::Value;
-
-/// The length of the longest text that a string view holds in itself, after the four bytes that
-/// hold its length.
-const MAX_INLINE_BYTES: u32 = 12;
 
 // The lowest byte of a code is the length of inline text, or else one of these tags.
 const NULL_CODE: u128 = 13;
 const INTEGER_TAG: u128 = 14;
 const NUMBERED_TAG: u128 = 15;
+
+/// The position of a group that has not been added yet.
+const NEW_GROUP: u32 = u32::MAX;
 
 /// The estimated size of an entry in a table of values.
 const VALUE_ENTRY_BYTES: usize = 64;
@@ -79,7 +79,7 @@ impl KeyCodes {
                     if texts.is_null(row) {
                         return NULL_CODE;
                     }
-                    if view as u32 <= MAX_INLINE_BYTES {
+                    if view as u32 as usize <= MAX_INLINE_BYTES {
                         return view | (position as u128) << 8;
                     }
                     let text = texts.value(row);
@@ -180,14 +180,30 @@ impl Partials {
         let group_bytes = size_of::<(GroupIndex, Value, GroupAccumulator)>()
             + self.combiner.fields.len().saturating_sub(1) * size_of::<Accumulator>();
         let codes = self.codes.of_keys(&inputs.key_parts, slices.len());
-        let mut groups = Vec::with_capacity(slices.len());
-        for (row, (code, &slice)) in codes.into_iter().zip(slices).enumerate() {
-            let slice = &mut self.slices[slice as usize];
-            let code = [code as u64, (code >> 64) as u64];
-            let hash_of = |[low, high]: [u64; 2]| self.hasher.hash_one((low, high));
-            let hash = hash_of(code);
-            if let Some(index) = slice.indexes.find(hash, |index| index.code == code) {
-                groups.push(index.group);
+        let hash_of = |[low, high]: [u64; 2]| self.hasher.hash_one((low, high));
+        let halves = |code: u128| [code as u64, (code >> 64) as u64];
+        let find = |slice: &Slice, code: [u64; 2]| {
+            Some(
+                slice
+                    .indexes
+                    .find(hash_of(code), |index| index.code == code)?
+                    .group,
+            )
+        };
+        // The existing groups are found in a loop of their own, so that its cache misses overlap.
+        let existing = codes.iter().zip(slices).map(|(&code, &slice)| {
+            find(&self.slices[slice as usize], halves(code)).unwrap_or(NEW_GROUP)
+        });
+        let mut groups: Vec<u32> = existing.collect();
+        for (row, found) in groups
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, found)| **found == NEW_GROUP)
+        {
+            let slice = &mut self.slices[slices[row] as usize];
+            let code = halves(codes[row]);
+            if let Some(group) = find(slice, code) {
+                *found = group;
                 continue;
             }
             let key = inputs.key(row)?;
@@ -200,14 +216,14 @@ impl Partials {
             let group = slice.keys.len() as u32;
             slice
                 .indexes
-                .insert_unique(hash, GroupIndex { code, group }, |index| {
+                .insert_unique(hash_of(code), GroupIndex { code, group }, |index| {
                     hash_of(index.code)
                 });
             slice.keys.push(key.group_key);
             slice.accumulators.push(accumulator);
             slice.bytes += bytes;
             self.bytes += bytes;
-            groups.push(group);
+            *found = group;
         }
         Ok(groups)
     }
@@ -225,6 +241,18 @@ impl Partials {
                 }
                 _ => None,
             };
+            if let (Aggregate::Sum(_) | Aggregate::Mean(_), Some(numbers)) = (aggregate, &numbers) {
+                for (row, (&slice, &group)) in slices.iter().zip(&groups).enumerate() {
+                    let fields =
+                        &mut self.slices[slice as usize].accumulators[group as usize].fields;
+                    if let (Accumulator::Sum(sum), Some(number)) =
+                        (&mut fields[position], numbers.get(row))
+                    {
+                        sum.add_for_good(number);
+                    }
+                }
+                continue;
+            }
             for (row, (&slice, &group)) in slices.iter().zip(&groups).enumerate() {
                 let slice = &mut self.slices[slice as usize];
                 match (
@@ -234,11 +262,6 @@ impl Partials {
                 ) {
                     (Accumulator::Count(count), _, Column::Constant(Value::Bool(true))) => {
                         *count += 1
-                    }
-                    (Accumulator::Sum(sum), Some(numbers), _) => {
-                        if let Some(number) = numbers.get(row) {
-                            sum.add_for_good(number);
-                        }
                     }
                     (accumulator, Some(numbers), _) => {
                         if let Some(number) = numbers.get(row) {

@@ -20,11 +20,48 @@ const MAX_DECIMAL_SCALE: i32 = Decimal::MAX_SCALE as i32;
 /// the count of such numbers, and the sum of their mantissas.
 type Subtotal = (i32, i64, i128);
 
+type Subtotals = SmallVec<[Subtotal; 2]>;
+
 /// One subtotal for each scale, in order of scale. Keeping the scales apart means that nothing is
-/// rounded, and that retracting 0.125 does not leave the sum with three decimals.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(super) struct ExactSum(SmallVec<[Subtotal; 1]>);
+/// rounded, and that retracting 0.125 does not leave the sum with three decimals. Checkpoints store
+/// the list of subtotals.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Subtotals", into = "Subtotals")]
+pub(super) enum ExactSum {
+    /// The only subtotal, whose mantissas fit in 64 bits. There is none if the count is 0.
+    Small {
+        scale: i32,
+        count: i64,
+        total: i64,
+    },
+    Large(Box<Subtotals>),
+}
+
+impl Default for ExactSum {
+    fn default() -> Self {
+        Self::Small {
+            scale: 0,
+            count: 0,
+            total: 0,
+        }
+    }
+}
+
+impl From<Subtotals> for ExactSum {
+    fn from(subtotals: Subtotals) -> Self {
+        let mut sum = Self::default();
+        for subtotal in subtotals {
+            sum.add_subtotal(subtotal);
+        }
+        sum
+    }
+}
+
+impl From<ExactSum> for Subtotals {
+    fn from(sum: ExactSum) -> Self {
+        sum.subtotals()
+    }
+}
 
 /// Returns the scale and the mantissa of the shortest decimal that converts to a finite float.
 fn digits_of(float: f64) -> Option<(i32, i128)> {
@@ -52,56 +89,91 @@ impl ExactSum {
         }
     }
 
+    fn subtotals(&self) -> Subtotals {
+        match *self {
+            Self::Small { count: 0, .. } => Subtotals::new(),
+            Self::Small {
+                scale,
+                count,
+                total,
+            } => Subtotals::from_slice(&[(scale, count, total.into())]),
+            Self::Large(ref subtotals) => Subtotals::clone(subtotals),
+        }
+    }
+
     /// Adds a number that will never be retracted. Such a number may join the subtotal of a greater
     /// scale, so that most sums have just one subtotal.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_for_good(&mut self, number: Number) {
-        let scale = i32::from(number.scale);
-        if let [(total_scale, count, total)] = &mut self.0[..] {
-            let power = |exponent: i32| {
-                POWERS_OF_TEN
-                    .get(usize::try_from(exponent).ok()?)
-                    .copied()
-                    .map(i128::from)
+        let added_scale = i32::from(number.scale);
+        if let Self::Small {
+            scale,
+            count,
+            total,
+        } = self
+        {
+            let common_scale = added_scale.max(*scale);
+            let rescale = |mantissa: i64, from: i32| {
+                mantissa.checked_mul(*POWERS_OF_TEN.get(common_scale.abs_diff(from) as usize)?)
             };
-            if let Some(power) = power(*total_scale - scale)
-                && let Some(sum) = total.checked_add(i128::from(number.mantissa) * power)
+            if let Some(earlier) = rescale(*total, *scale)
+                && let Some(added) = rescale(number.mantissa, added_scale)
+                && let Some(sum) = earlier.checked_add(added)
+                && *scale >= 0
             {
+                *scale = common_scale;
                 *count += 1;
                 *total = sum;
                 return;
             }
-            if *total_scale >= 0
-                && let Some(rescaled) =
-                    power(scale - *total_scale).and_then(|power| total.checked_mul(power))
-            {
-                *total_scale = scale;
-                *total = rescaled;
-            }
         }
-        self.add_subtotal((scale, 1, number.mantissa.into()));
+        self.add_subtotal((added_scale, 1, number.mantissa.into()));
     }
 
     /// Adds a subtotal to the subtotal of the same scale, and removes the latter if retractions have
     /// brought its count to zero.
     fn add_subtotal(&mut self, added: Subtotal) {
-        let (scale, added_count, added_mantissas) = added;
-        match self.0.binary_search_by_key(&scale, |&(scale, ..)| scale) {
-            Ok(index) => {
-                let (_, count, mantissas) = &mut self.0[index];
-                *count += added_count;
-                // A mantissa has 96 bits, so billions of the largest mantissas fit without wrapping.
-                *mantissas = mantissas.wrapping_add(added_mantissas);
-                if *count == 0 {
-                    self.0.remove(index);
+        let (added_scale, added_count, added_mantissas) = added;
+        match self {
+            Self::Small {
+                scale,
+                count,
+                total,
+            } => {
+                let sum = i64::try_from(added_mantissas.wrapping_add((*total).into()));
+                *self = match sum {
+                    Ok(_) if *scale == added_scale && *count + added_count == 0 => Self::default(),
+                    Ok(total) if *scale == added_scale || *count == 0 => Self::Small {
+                        scale: added_scale,
+                        count: *count + added_count,
+                        total,
+                    },
+                    _ => {
+                        *self = Self::Large(self.subtotals().into());
+                        return self.add_subtotal(added);
+                    }
+                };
+            }
+            Self::Large(subtotals) => {
+                match subtotals.binary_search_by_key(&added_scale, |&(scale, ..)| scale) {
+                    Ok(index) => {
+                        let (_, count, mantissas) = &mut subtotals[index];
+                        *count += added_count;
+                        // A mantissa has 96 bits, so billions of the largest mantissas fit without
+                        // wrapping.
+                        *mantissas = mantissas.wrapping_add(added_mantissas);
+                        if *count == 0 {
+                            subtotals.remove(index);
+                        }
+                    }
+                    Err(index) => subtotals.insert(index, added),
                 }
             }
-            Err(index) => self.0.insert(index, added),
         }
     }
 
-    pub(super) fn merge(&mut self, other: Self) {
-        for subtotal in other.0 {
+    pub(super) fn merge(&mut self, other: &Self) {
+        for subtotal in other.subtotals() {
             self.add_subtotal(subtotal);
         }
     }
@@ -109,17 +181,19 @@ impl ExactSum {
     /// Returns the sum, with as many decimals as the most precise number has. The sum is a float if
     /// any number is too small or too large for a decimal.
     pub(super) fn total(&self) -> Result<Value> {
-        let (Some(&(least_scale, ..)), Some(&(mut scale, ..))) = (self.0.first(), self.0.last())
+        let subtotals = self.subtotals();
+        let (Some(&(least_scale, ..)), Some(&(mut scale, ..))) =
+            (subtotals.first(), subtotals.last())
         else {
             return Ok(Decimal::ZERO.into());
         };
-        if let Some(total) = self.small_total(scale) {
+        if let Some(total) = Self::decimal_total(&subtotals, scale) {
             return Ok(total.into());
         }
         let rescaled = |&(own_scale, _, mantissa): &Subtotal| {
             BigInt::from(10).pow(scale.abs_diff(own_scale)) * mantissa
         };
-        let mut mantissa: BigInt = self.0.iter().map(rescaled).sum();
+        let mut mantissa: BigInt = subtotals.iter().map(rescaled).sum();
         let total = if least_scale < 0 || scale > MAX_DECIMAL_SCALE {
             let float = format!("{mantissa}e{}", -scale).parse::<f64>().ok();
             float.filter(|float| float.is_finite()).map(Value::from)
@@ -141,9 +215,9 @@ impl ExactSum {
     }
 
     /// Returns the sum at the given scale, if it can be computed in 128 bits and is a decimal.
-    fn small_total(&self, scale: i32) -> Option<Decimal> {
+    fn decimal_total(subtotals: &[Subtotal], scale: i32) -> Option<Decimal> {
         let mut total = 0_i128;
-        for &(own_scale, _, mantissa) in &self.0 {
+        for &(own_scale, _, mantissa) in subtotals {
             let power = POWERS_OF_TEN
                 .get(scale.abs_diff(own_scale) as usize)
                 .filter(|_| own_scale >= 0)?;
@@ -154,7 +228,7 @@ impl ExactSum {
 
     /// Returns the mean as a float, or null if there are no numbers.
     pub(super) fn mean(&self) -> Result<Value> {
-        let count: i64 = self.0.iter().map(|&(_, count, _)| count).sum();
+        let count: i64 = self.subtotals().iter().map(|&(_, count, _)| count).sum();
         let mean = match self.total()? {
             Value::Number(total) => total.checked_div(count.into()).map(Value::nearest_float),
             total => total

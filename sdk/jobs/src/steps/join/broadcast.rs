@@ -3,10 +3,12 @@
 
 use std::sync::Arc;
 
+use arrow_array::builder::make_view;
 use arrow_array::{Array, UInt32Array};
 use compact_str::CompactString;
 use foldhash::HashMap;
 use panewise::batch::Batch;
+use panewise::io::Locale;
 use panewise::prelude::*;
 use panewise::{Error, Result};
 use smallvec::SmallVec;
@@ -14,6 +16,7 @@ use smallvec::SmallVec;
 use super::keys::KeyColumns;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
+use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::{Column, RowBatch, Selection, TableRow};
 use crate::value::key::{ambiguous_keys, is_plain_key};
 
@@ -33,6 +36,9 @@ struct LookupTable {
     rows: Arc<RowBatch>,
     /// The positions in `rows` that each key matches. No key has an empty part.
     matches: HashMap<CompactString, SmallVec<[u32; 1]>>,
+    /// The position that each short key matches, by the key's string view, if every key matches just
+    /// one row. A view of short text holds the text itself, so no memory has to be compared.
+    by_view: HashMap<u128, u32>,
 }
 
 /// Returns the error for a left row that has a field with the name of the right step.
@@ -100,35 +106,72 @@ impl Lookup {
             .iter()
             .map(|row| row.batch().row(row.index()))
             .collect();
+        let mut by_view = HashMap::default();
+        if matches.values().all(|positions| positions.len() == 1) {
+            let short_keys = matches
+                .iter()
+                .filter(|(key, _)| key.len() <= MAX_INLINE_BYTES);
+            by_view.extend(
+                short_keys.map(|(key, positions)| (make_view(key.as_bytes(), 0, 0), positions[0])),
+            );
+        }
         Ok(LookupTable {
             rows: RowBatch::from_similar_rows(rows).into(),
             matches,
+            by_view,
         })
     }
 
-    /// Returns the positions of the right rows that each left row matches.
-    fn find_matches<'t>(
+    /// Returns the position of the one right row that each left row matches, if all of them have short
+    /// keys that are spelled as in the table.
+    fn find_by_view(keys: &KeyColumns<'_>, table: &LookupTable) -> Option<Vec<u32>> {
+        let [Column::Text(texts, locale)] = &keys.columns[..] else {
+            return None;
+        };
+        if texts.null_count() > 0 || *locale != Locale::default() {
+            return None;
+        }
+        let mut positions = Vec::with_capacity(texts.len());
+        for view in texts.views() {
+            positions.push(*table.by_view.get(view)?);
+        }
+        Some(positions)
+    }
+
+    /// Returns the matching pairs of rows: the left row of each, and its position in the table or null.
+    fn find_pairs(
         &self,
         rows: &Selection<'_>,
-        table: &'t LookupTable,
-    ) -> Result<Vec<&'t [u32]>> {
-        let columns = KeyColumns::evaluate(&self.left_on, rows)?;
-        let find = |key: &str| table.matches.get(key).map_or(&[][..], SmallVec::as_slice);
-        let mut found = Vec::with_capacity(rows.len());
+        table: &LookupTable,
+    ) -> Result<(Vec<u32>, UInt32Array)> {
+        let keys = KeyColumns::evaluate(&self.left_on, rows)?;
+        if let Some(positions) = Self::find_by_view(&keys, table) {
+            return Ok(((0..rows.len() as u32).collect(), positions.into()));
+        }
+        let mut left_rows = Vec::with_capacity(rows.len());
+        let mut positions = UInt32Array::builder(rows.len());
         for row in 0..rows.len() {
-            found.push(match &columns.columns[..] {
+            let matches = match &keys.columns[..] {
                 [Column::Text(texts, _)]
                     if texts.is_valid(row) && is_plain_key(texts.value(row)) =>
                 {
-                    find(texts.value(row))
+                    table.matches.get(texts.value(row))
                 }
-                [Column::Integers(integers)] if integers.is_valid(row) => {
-                    find(itoa::Buffer::new().format(integers.value(row)))
-                }
-                _ => find(&joined_text(&columns.texts(row, false)?)),
-            });
+                [Column::Integers(integers)] if integers.is_valid(row) => table
+                    .matches
+                    .get(itoa::Buffer::new().format(integers.value(row))),
+                _ => table.matches.get(&joined_text(&keys.texts(row, false)?)),
+            };
+            for &position in matches.into_iter().flatten() {
+                left_rows.push(row as u32);
+                positions.append_value(position);
+            }
+            if matches.is_none() && self.keeps_unmatched {
+                left_rows.push(row as u32);
+                positions.append_null();
+            }
         }
-        Ok(found)
+        Ok((left_rows, positions.finish()))
     }
 
     fn probe(&self, input: Batch<TableRow>, table: &LookupTable) -> Result<Batch<TableRow>> {
@@ -137,21 +180,12 @@ impl Lookup {
         let mut input_rows = Vec::with_capacity(input.values.len());
         let mut first = 0;
         for rows in Selection::runs(&input.values) {
-            let mut left_positions = Vec::with_capacity(rows.len());
-            let mut right_positions = Vec::with_capacity(rows.len());
-            for (row, matches) in self.find_matches(&rows, table)?.into_iter().enumerate() {
-                let mut emit = |right_position: Option<u32>| {
-                    input_rows.push((first + row) as u32);
-                    left_positions.push(rows.position(row) as u32);
-                    right_positions.push(right_position);
-                };
-                for &position in matches {
-                    emit(Some(position));
-                }
-                if matches.is_empty() && self.keeps_unmatched {
-                    emit(None);
-                }
-            }
+            let (left_rows, right_positions) = self.find_pairs(&rows, table)?;
+            input_rows.extend(left_rows.iter().map(|&row| first as u32 + row));
+            let left_positions = left_rows
+                .into_iter()
+                .map(|row| rows.position(row as usize) as u32)
+                .collect();
             first += rows.len();
             let mut batch = Selection::listed(rows.batch, left_positions).to_batch();
             if batch.has_field(&self.right_name) {
@@ -160,7 +194,7 @@ impl Lookup {
             batch.keys = None;
             batch.set(
                 &self.right_name,
-                Column::Nested(Arc::clone(&table.rows), UInt32Array::from(right_positions)),
+                Column::Nested(Arc::clone(&table.rows), right_positions),
             );
             values.extend(batch.into_rows());
         }
