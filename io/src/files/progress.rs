@@ -4,7 +4,7 @@
 //! serves every kind of file.
 //!
 //! A file is decoded in *blocks*, which are runs of whole records. A checkpoint can fall within a
-//! block, so it stores the block's bounds and a count of its records.
+//! block, so it stores the block's bounds and how many of its records have been emitted.
 
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};

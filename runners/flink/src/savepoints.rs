@@ -146,7 +146,8 @@ impl<'a> Savepoints<'a> {
                 (self.notify)(&format!("wrote the savepoint {location}"));
                 self.reply(request, Ok(()));
             }
-            // Without a checkpoint directory, the same command would not find the savepoint.
+            // `snapshot_roots` are the directories that a starting job searches. Without any, the same
+            // command would not find the savepoint.
             Purpose::Stop if self.settings.snapshot_roots.is_empty() => (self.notify)(&format!(
                 "stopped, with its windows open: resume it with --from-savepoint {location}"
             )),

@@ -1,6 +1,6 @@
 //! Typed tables: collections whose rows are stored by column, in Apache Arrow's record batches.
 //!
-//! Programs enable the feature `table` of the `panewise` crate, which re-exports this one.
+//! Programs enable the feature `table` of the `panewise` crate, which then re-exports this crate.
 
 mod parquet;
 mod records;

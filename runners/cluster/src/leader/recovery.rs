@@ -107,11 +107,13 @@ impl Recovery {
             check_no_state_moved(plan, &matched.steps)?;
         }
         sinks::check_not_behind(plan, manifest, &published)?;
-        // A reader may have taken published files away, so those alone do not show every earlier attempt.
+        // An attempt (a run of the job) takes a number above those of all earlier attempts and
+        // manifests. A consumer may have deleted published files, so staged files count too.
         let latest_attempt = manifest
             .id
             .max(sinks::latest_staging_attempt(plan, &*attempt.disk)?);
         attempt.number = published.into_iter().fold(latest_attempt, u64::max) + 1;
+        // `taken` is the checkpoint at which the state was captured.
         attempt.restored = manifest.taken;
 
         let is_new_source = |&step: &usize| {
@@ -125,7 +127,7 @@ impl Recovery {
             &mut matched.steps,
         )?;
         // The leader lists a new source's splits, so that all of the source's workers have the same
-        // list.
+        // list. A source keeps its splits as the `items` of its state.
         for &index in &new_sources {
             let step = &plan.graph().steps()[index];
             if let StepBody::Source(source) = &step.body {
@@ -139,7 +141,8 @@ impl Recovery {
             && !manifest.phase.is_last()
         {
             // The new manifest takes the next checkpoint number, so a local copy of the job that is
-            // still running fails at its next checkpoint.
+            // still running fails at its next checkpoint. A finished job, whose phase is its last, has
+            // no such copy. `token` is the random id of this attempt.
             store.append(&Manifest {
                 id: manifest.id + 1,
                 token: attempt.token,
@@ -236,6 +239,7 @@ fn find_local_checkpoint(
 /// name.
 fn check_no_state_moved(plan: &Plan, steps: &[StepState]) -> Result<()> {
     for (step, state) in plan.graph().steps().iter().zip(steps) {
+        // On a cluster, a segment's `file` is the name of the step that wrote the segment.
         if let Some(segment) = state
             .pieces
             .iter()

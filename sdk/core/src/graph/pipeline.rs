@@ -10,7 +10,7 @@ use crate::metrics::{Counter, Distribution, Gauge};
 
 /// A graph of steps from sources to sinks.
 ///
-/// Building a pipeline does no work and returns no errors. Running it first reports every
+/// Building a pipeline does no work and returns no errors. Before it processes data, `run` reports every
 /// validation error, each with the line that added the step. Clones are handles to the same graph.
 ///
 /// ```
@@ -73,8 +73,8 @@ impl Pipeline {
         self.builder().metrics.distribution(name)
     }
 
-    /// Returns a handle to the revision of the job's state, for a step whose keys have changed
-    /// between releases.
+    /// Returns a handle to the version of the rules under which the job first started. A step whose
+    /// keys a later release of Panewise computes differently uses it to keep the keys of old state.
     pub fn state_revision(&self) -> StateRevision {
         self.builder().state_revision.clone()
     }

@@ -36,7 +36,7 @@ impl<T: Data> PCollection<T> {
     /// The order of the elements is lost. A later grouping still has a deterministic net result
     /// (what remains after all panes and retractions), but its individual panes can differ between
     /// runs. If the input comes from a grouping that emits several panes per window, the panes are
-    /// already spread by key, so they stay together and in order.
+    /// already spread by key. Each worker's panes then all go to one worker, so that they stay in order.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
         let codec = BatchCodec::of::<T, ()>();

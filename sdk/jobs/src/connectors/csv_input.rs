@@ -1,4 +1,4 @@
-//! The reader of the type `csv`, which copies only the columns that the job uses.
+//! The source for `type: csv` in a job file, which copies only the columns that the job uses.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -124,7 +124,8 @@ impl Decode<TableRow> for CsvColumns {
     fn begin(&self, blocks: &mut Blocks) -> Result<ColumnDecoder> {
         let csv = Decode::<Record>::begin(&self.csv, blocks)?;
         let names = csv.names();
-        // The error for a field that the file lacks lists all of the file's columns.
+        // If the file lacks a field that the job uses, every column is read, so that the error for that
+        // field can list them.
         let has_used_fields = self.used.iter().all(|name| names.contains(name));
         let wanted = self.columns_to_read.as_ref().filter(|_| has_used_fields);
         let positions = (0..names.len())
@@ -164,7 +165,7 @@ impl Decoder<TableRow> for ColumnDecoder {
                 let column = Column::Text(builder.finish(), self.options.locale);
                 (
                     self.csv.names()[position].as_str().into(),
-                    self.options.without_missing(column, len),
+                    self.options.missing_to_null(column, len),
                 )
             });
         let batch = RowBatch {

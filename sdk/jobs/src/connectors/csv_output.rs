@@ -1,4 +1,4 @@
-//! The writer of the type `csv`.
+//! The sink for `type: csv` in a job file.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;

@@ -76,7 +76,7 @@ fn to_row_batch(
         {
             column = Column::Times(micros, None);
         }
-        columns.push((field.name().into(), options.without_missing(column, len)));
+        columns.push((field.name().into(), options.missing_to_null(column, len)));
     }
     let origins = Origins {
         first: RowOrigin::Row(path, first_row),

@@ -1,4 +1,4 @@
-//! The reader of the type `text`, for which each line becomes a row with the field `line`.
+//! The source for `type: text` in a job file, for which each line becomes a row with the field `line`.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -69,7 +69,7 @@ impl Decoder<TableRow> for Lines {
             }
         }
         let len = starts.len();
-        let column = options.without_missing(Column::Text(texts.finish(), options.locale), len);
+        let column = options.missing_to_null(Column::Text(texts.finish(), options.locale), len);
         let batch = RowBatch {
             len,
             columns: vec![(LINE_FIELD.into(), column)],

@@ -48,7 +48,7 @@ impl TextOptions {
     }
 
     /// Applies `missing` to the `len` rows of a column that has the locale already.
-    pub(crate) fn without_missing(&self, column: Column, len: usize) -> Column {
+    pub(crate) fn missing_to_null(&self, column: Column, len: usize) -> Column {
         match &column {
             _ if self.missing.is_empty() => column,
             Column::Text(texts, locale) => {

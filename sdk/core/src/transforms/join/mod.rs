@@ -46,9 +46,9 @@ type JoinedRow<L, R> = (Option<L>, Option<R>);
 /// A collection in which each value is tagged with the input that it came from.
 type Tagged<K, L, R> = PCollection<(K, Either<L, R>)>;
 
-/// The senders of the inputs' `with_too_late` requests, indexed by input number. A join answers a
-/// request by sending the port (the step and output number) of the collection that has the input's
-/// too-late elements.
+/// For each input on which `with_too_late` was called, a channel on which the join sends back the
+/// port (the step and output number) of that input's too-late elements. The index is the input's
+/// number.
 type TooLateSenders = [Option<Sender<Port>>; 2];
 
 impl<L: Clone, R: Clone> Either<L, R> {
