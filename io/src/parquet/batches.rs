@@ -60,6 +60,12 @@ impl<B> ParquetBatches<B> {
         self
     }
 
+    /// Returns the names of the columns that the first file holds itself, as opposed to those of its
+    /// folders, or `None` if no file passes the partition filter.
+    pub fn stored_columns(&self) -> Result<Option<Vec<String>>> {
+        self.scan.stored_columns()
+    }
+
     /// Returns the schema of the first file with all its columns, or `None` if no file passes the
     /// partition filter.
     pub fn schema(&self) -> Result<Option<Schema>> {

@@ -97,6 +97,21 @@ impl Scan {
         Ok(Some(self.columns(&path, &file).0))
     }
 
+    /// Returns the names of the columns that the first file holds itself.
+    pub(super) fn stored_columns(&self) -> Result<Option<Vec<String>>> {
+        let Some(path) = self.files()?.into_iter().next() else {
+            return Ok(None);
+        };
+        let file = ParquetFile::open(&path)?;
+        Ok(Some(
+            file.schema()
+                .fields()
+                .iter()
+                .map(|field| field.name().clone())
+                .collect(),
+        ))
+    }
+
     /// Returns the column names of the first file.
     pub(super) fn fields(&self) -> Result<Option<Vec<String>>> {
         Ok(self.schema()?.map(|schema| {

@@ -30,6 +30,9 @@ pub struct Context<'a> {
     /// Whether a step may hold a small table outside of the job's state, as a job can that has
     /// neither checkpoints nor a stated memory limit.
     pub(crate) may_hold_tables: bool,
+    /// Whether this build of the pipeline knows the fields of the inputs, as far as they can be known.
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    pub(crate) has_looked_up_inputs: bool,
 }
 
 /// The output of a step that has a `name`, by which later steps can refer to the output.

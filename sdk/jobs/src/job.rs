@@ -17,7 +17,7 @@ use crate::errors::{invalid_job, unknown_name, with_job_file_help};
 use crate::paths::JobPaths;
 use crate::reading::FieldLookup;
 use crate::rows::Rows;
-use crate::step::{BuildMode, Step};
+use crate::step::{Action, BuildMode, Step};
 use crate::step_links::{find_unused_window, first_filters};
 use crate::yaml::{Content, Document, Node};
 
@@ -108,7 +108,11 @@ impl JobFile {
                 .error_at(step.node.line, "no step below this `window` groups rows")
                 .help("put the `window` above the `combine`"));
         }
+        let wants_types = steps.iter().any(Step::infers_parquet_types);
         for index in 0..steps.len() {
+            if let Action::Read { usage, .. } = &steps[index].action {
+                usage.wants_sample.set(wants_types);
+            }
             steps[index].first_filters = first_filters(&document, &steps, index);
         }
         Ok(Self {
@@ -191,6 +195,7 @@ impl JobFile {
                 paths: &paths,
                 has_endless_input: &has_endless_input,
                 may_hold_tables: self.may_hold_tables.get(),
+                has_looked_up_inputs: matches!(mode, BuildMode::Real(lookup) if lookup != FieldLookup::Skip),
             };
             let composite = Nested {
                 name: step.name(),

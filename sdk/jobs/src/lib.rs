@@ -12,6 +12,7 @@ mod context;
 mod duration;
 mod errors;
 mod expression;
+mod field_types;
 mod job;
 mod json;
 mod paths;

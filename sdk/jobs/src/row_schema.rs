@@ -12,9 +12,11 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use arrow_schema::{DataType, Field, FieldRef};
 use panewise::Result;
 
 use crate::errors::{invalid_job, unknown_name};
+use crate::field_types::{SourceTypes, common_type, typed};
 use crate::value::Value;
 use crate::value::row::Row;
 
@@ -37,6 +39,8 @@ pub(crate) struct FieldUsage {
     pub(crate) possible_names: RefCell<Vec<String>>,
     /// Whether an output would choose its columns by the source's first rows.
     pub(crate) wants_sample: Cell<bool>,
+    /// The types of the source's fields.
+    pub(crate) types: RefCell<SourceTypes>,
     /// The first rows of a source that has no schema.
     pub(crate) sample: OnceCell<Vec<Row>>,
     /// Whether some step writes or stores the source's rows with all of their fields.
@@ -50,6 +54,8 @@ pub(crate) struct FieldUsage {
 pub(crate) struct RowSchema {
     known: Vec<KnownField>,
     others: OtherFields,
+    /// The type of the value itself, if that is known.
+    value_type: Option<FieldRef>,
 }
 
 /// A field that is known to exist.
@@ -83,6 +89,7 @@ impl RowSchema {
         Self {
             known: Vec::new(),
             others: OtherFields::Any(Rc::clone(usage)),
+            value_type: None,
         }
     }
 
@@ -91,11 +98,107 @@ impl RowSchema {
         let mut schema = Self {
             known: Vec::new(),
             others: OtherFields::None,
+            value_type: None,
         };
         for name in names {
             schema.add(name, Self::default());
         }
         schema
+    }
+
+    /// Returns the schema of a value that has this type. The fields of a struct are known.
+    pub(crate) fn of_type(value_type: Option<FieldRef>) -> Self {
+        let mut schema = Self::default();
+        if let Some(DataType::Struct(fields)) = value_type.as_ref().map(|field| field.data_type()) {
+            schema = Self::closed([]);
+            for field in fields {
+                schema.add(field.name(), Self::of_type(Some(field.clone())));
+            }
+        }
+        schema.with_type(value_type)
+    }
+
+    pub(crate) fn with_type(self, value_type: Option<FieldRef>) -> Self {
+        Self { value_type, ..self }
+    }
+
+    /// Returns the type of the field at `path`, if that is known.
+    pub(crate) fn type_at(&self, path: &[String]) -> Option<FieldRef> {
+        let Some((name, rest)) = path.split_first() else {
+            return self.value_type.clone().or_else(|| self.struct_type());
+        };
+        match (self.nested(name), &self.others) {
+            (Some(nested), _) => nested.type_at(rest),
+            (None, OtherFields::None) => None,
+            (None, OtherFields::Any(usage)) => {
+                let field = usage.types.borrow().of(name)?;
+                Self::of_type(Some(field)).type_at(rest)
+            }
+            (None, OtherFields::CommonTo(schemas)) => schemas
+                .iter()
+                .try_fold(typed(DataType::Null), |common, schema| {
+                    common_type(common, schema.type_at(path)?)
+                }),
+        }
+    }
+
+    /// Returns the type of a nested row, such as a join adds, if all of its fields have known types.
+    fn struct_type(&self) -> Option<FieldRef> {
+        let named = |(name, field): (String, Option<FieldRef>)| {
+            Some(Field::clone(&*field?).with_name(name).with_nullable(true))
+        };
+        let fields: Vec<Field> = self
+            .typed_fields()
+            .into_iter()
+            .map(named)
+            .collect::<Option<_>>()?;
+        (!fields.is_empty() && self.other_fields_are_typed())
+            .then(|| typed(DataType::Struct(fields.into())))
+    }
+
+    /// Returns the name of each field that the rows are expected to have, with its type if that is
+    /// known.
+    pub(crate) fn typed_fields(&self) -> Vec<(String, Option<FieldRef>)> {
+        let mut names: Vec<String> = match &self.others {
+            OtherFields::None => Vec::new(),
+            OtherFields::Any(usage) => match &*usage.types.borrow() {
+                SourceTypes::Listed(fields) => {
+                    fields.iter().map(|field| field.name().clone()).collect()
+                }
+                _ => Vec::new(),
+            },
+            OtherFields::CommonTo(schemas) => schemas
+                .iter()
+                .flat_map(Self::typed_fields)
+                .map(|(name, _)| name)
+                .collect(),
+        };
+        names.extend(self.known.iter().map(|field| field.name.clone()));
+        let mut seen = HashSet::new();
+        names.retain(|name| seen.insert(name.clone()));
+        names
+            .into_iter()
+            .map(|name| (name.clone(), self.type_at(&[name])))
+            .collect()
+    }
+
+    /// Returns whether any field that [`Self::typed_fields`] does not list is text.
+    #[cfg(feature = "parquet")]
+    pub(crate) fn other_fields_are_text(&self) -> bool {
+        match &self.others {
+            OtherFields::None => false,
+            OtherFields::Any(usage) => matches!(*usage.types.borrow(), SourceTypes::Text),
+            OtherFields::CommonTo(schemas) => schemas.iter().all(Self::other_fields_are_text),
+        }
+    }
+
+    /// Returns whether the rows are expected to have no field of an unknown name and type.
+    pub(crate) fn other_fields_are_typed(&self) -> bool {
+        match &self.others {
+            OtherFields::None => true,
+            OtherFields::Any(usage) => !matches!(*usage.types.borrow(), SourceTypes::Unknown),
+            OtherFields::CommonTo(schemas) => schemas.iter().all(Self::other_fields_are_typed),
+        }
     }
 
     /// Returns the schema of a `flatten`, which has the fields that are common to all `inputs`.
@@ -119,6 +222,7 @@ impl RowSchema {
         Self {
             known: Vec::new(),
             others: OtherFields::CommonTo(schemas.into()),
+            value_type: None,
         }
     }
 
@@ -221,12 +325,6 @@ impl RowSchema {
         NullPadding {
             fields: fields.collect(),
         }
-    }
-
-    /// Returns the names of the fields that are known to exist.
-    #[cfg(feature = "parquet")]
-    pub(crate) fn field_names(&self) -> Vec<String> {
-        self.known.iter().map(|field| field.name.clone()).collect()
     }
 
     /// Returns the columns that the rows have in CSV, where the field `outer.inner` is named
@@ -372,6 +470,9 @@ struct SampledColumns {
 impl SampledColumns {
     fn add(&mut self, name: &str, value: &Value) {
         if let Value::Map(nested) = value {
+            if nested.fields.is_empty() {
+                return self.add(name, &Value::Null);
+            }
             self.parents.insert(name.into());
             for (inner, value) in &nested.fields {
                 self.add(&format!("{name}_{inner}"), value);

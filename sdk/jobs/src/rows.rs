@@ -3,6 +3,9 @@
 //! `combine`, `join`, `flatten`, `window` and `write` are steps of a job file. A `combine` groups
 //! rows by key and window, and aggregates each group.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use panewise::batch::{Batch, Mapping};
 use panewise::checkpoint::StateRevision;
 use panewise::prelude::*;
@@ -30,6 +33,9 @@ pub struct Rows {
     /// What is known of the input, if the rows come from one bounded input through steps that keep
     /// no state and add no rows.
     pub(crate) plain_input: Option<PlainInput>,
+    /// A flag that tells the `combine` which produced the rows that each of its groups must keep one
+    /// spelling of its key. An upsert needs that if no retraction removes the earlier spelling.
+    pub(crate) needs_one_spelling: Arc<AtomicBool>,
 }
 
 /// The properties of a bounded input, by which a `join` chooses its method.
@@ -122,6 +128,7 @@ impl Rows {
             window_status: WindowStatus::Normal,
             window_zone: None,
             plain_input: None,
+            needs_one_spelling: Arc::default(),
         }
     }
 
@@ -161,7 +168,18 @@ impl Rows {
             window_status,
             window_zone,
             plain_input: None,
+            needs_one_spelling: Arc::default(),
         }
+    }
+
+    /// Returns the rows as upserts, by the key and window of their `combine`.
+    #[cfg(any(feature = "kafka", feature = "postgres"))]
+    pub(crate) fn into_upserts(self) -> PCollection<Upsert<Value, Row>> {
+        if self.table.info().has_unretracted_panes() {
+            self.needs_one_spelling
+                .store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+        self.into_keyed().upserts()
     }
 
     /// Returns each row with the key of the `combine` that produced it, or with null.

@@ -15,6 +15,7 @@ use crate::connectors::missing_feature;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
+use crate::field_types::SourceTypes;
 use crate::reading::{DeclaredFields, FieldLookup, Input, ReadSettings};
 use crate::row_schema::{FieldUsage, RowSchema};
 use crate::rows::Rows;
@@ -212,6 +213,17 @@ impl Step {
         self.links.name.as_ref().unwrap_or(&self.keyword)
     }
 
+    /// Returns whether the step writes Parquet whose types it must infer.
+    pub(crate) fn infers_parquet_types(&self) -> bool {
+        let Some(options) = self.node.get("write") else {
+            return false;
+        };
+        options.get("schema").is_none()
+            && options
+                .get("type")
+                .is_some_and(|name| name.text() == Some("parquet"))
+    }
+
     pub(crate) fn is_write(&self) -> bool {
         matches!(self.action, Action::Write { .. })
     }
@@ -248,6 +260,8 @@ impl Step {
                 lookup,
                 schema: RowSchema::open(usage),
                 filters: &self.first_filters,
+                pruning: settings.pruning(&self.first_filters),
+                types: SourceTypes::Unknown,
                 bytes: None,
             }),
             (Action::Window(window), _) => window.apply(input()?),

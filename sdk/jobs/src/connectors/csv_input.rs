@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::file_input::{ReadMode, Separator, finish_batch, read_files, text_bytes};
 use crate::errors::invalid_job;
+use crate::field_types::SourceTypes;
 use crate::reading::{Input, TextOptions};
 use crate::record::Record;
 use crate::rows::Rows;
@@ -50,6 +51,7 @@ impl Reader for CsvInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
         let path = input.context.pattern(&self.path);
         input.bytes = text_bytes(&path);
+        input.types = SourceTypes::Text;
         // The names of the fields that the job uses help the source to recognize the header.
         let mut files = Csv::<Record>::new(path).expecting(input.wanted());
         if let Some(Separator(separator)) = self.separator {

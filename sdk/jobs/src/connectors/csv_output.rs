@@ -51,6 +51,7 @@ struct CsvOutput {
 fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
     for value in row.values_mut() {
         match value {
+            Value::Map(nested) if nested.fields.is_empty() => *value = Value::Null,
             Value::Map(nested) => prepare_for_csv(Arc::make_mut(nested), decimal_comma)?,
             Value::List(_) => *value = to_json(value).map_err(Error::failed)?.into(),
             Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)

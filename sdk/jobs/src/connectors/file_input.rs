@@ -5,12 +5,12 @@
 use std::path::Path;
 
 use panewise::Result;
-use panewise::io::format::{Block, Decoded};
+use panewise::io::format::{Block, Decode, Decoded};
 use panewise::io::{Files, MAX_RECORD_BYTES, Watch};
 use panewise::source::Source;
 use serde::Deserialize;
 
-use crate::reading::{Input, TextOptions};
+use crate::reading::{FieldLookup, Input, TextOptions};
 use crate::rows::Rows;
 use crate::table::{Column, Origins, RowBatch, TableRow};
 use crate::value::row::RowOrigin;
@@ -83,8 +83,30 @@ pub(super) fn text_bytes(pattern: &Path) -> Option<u64> {
     total
 }
 
+/// Returns the names of those columns of the input's first batch that do not come from its folders.
+fn own_columns<F: Decode<TableRow>>(files: &Files<F, TableRow>) -> Option<Vec<String>> {
+    files
+        .partition_names()
+        .ok()
+        .filter(|names| !names.is_empty())?;
+    let mut names = None;
+    // An input that cannot be read is reported when the job runs.
+    _ = files.preview(|rows| {
+        names = rows.first().map(|row| {
+            let columns = row
+                .batch()
+                .columns
+                .iter()
+                .filter(|(_, column)| !matches!(column, Column::Constant(_)));
+            columns.map(|(name, _)| name.to_string()).collect()
+        });
+        names.is_none()
+    });
+    names
+}
+
 /// Reads `files` in the given mode.
-pub(super) fn read_files<F>(
+pub(super) fn read_files<F: Decode<TableRow>>(
     input: Input<'_>,
     files: Files<F, TableRow>,
     mode: ReadMode,
@@ -98,6 +120,9 @@ where
         .max_record_bytes(max_record_bytes.unwrap_or(MAX_RECORD_BYTES))
         .with_partition_fields()
         .partition_filter(input.partition_filter());
+    if input.lookup != FieldLookup::Skip {
+        input.pruning.find_own_fields(|| own_columns(&files));
+    }
     match mode {
         ReadMode::Batch => input.read_table(files),
         ReadMode::Stream => input.read_table(files.unbounded()),

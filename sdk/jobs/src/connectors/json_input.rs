@@ -76,10 +76,18 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
         )?;
     }
     if is_finite && input.lookup != FieldLookup::Skip && input.usage.wants_sample.get() {
-        input
-            .usage
+        let usage = input.usage;
+        usage
             .sample
             .get_or_init(|| first_rows(&files, input.filters));
+        #[cfg(feature = "parquet")]
+        if let Some(fields) = usage
+            .sample
+            .get()
+            .and_then(|rows| crate::table::to_arrow::fields_of_sample(rows))
+        {
+            input.types = crate::field_types::SourceTypes::Listed(fields);
+        }
     }
     read_files(input, files, options.mode, options.max_record_bytes)
 }

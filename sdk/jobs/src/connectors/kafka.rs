@@ -116,7 +116,7 @@ impl KafkaOutput {
     fn write_upserts(&self, rows: Rows) {
         let key_names = rows.key_names.clone();
         let decimals = self.format.decimals();
-        let upserts = rows.into_keyed().upserts().map(move |upsert| Upsert {
+        let upserts = rows.into_upserts().map(move |upsert| Upsert {
             // The sink always encodes an upsert's key as JSON.
             key: Record {
                 row: upsert.value.key_fields(&key_names, &upsert.key),

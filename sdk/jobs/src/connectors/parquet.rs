@@ -4,6 +4,7 @@
 //! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
 //! another, while the job runs.
 
+use arrow_schema::FieldRef;
 use panewise::io::Locale;
 use panewise::io::parquet::{ParquetBatch, ParquetBatchSink, ParquetBatches};
 use panewise::{Error, Result};
@@ -12,8 +13,10 @@ use serde::Deserialize;
 use super::file_input::text_bytes;
 use super::file_layout::layout_of;
 use crate::context::Context;
+use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::reading::{Input, TextOptions};
+use crate::field_types::SourceTypes;
+use crate::reading::{FieldLookup, Input, TextOptions};
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 use crate::table::from_arrow::unsupported_type;
@@ -40,6 +43,14 @@ impl Reader for ParquetInput {
             ParquetBatches::new(path, convert).partition_filter(input.partition_filter());
         if let Some(names) = input.columns_to_read() {
             source = source.columns(names);
+        }
+        if input.lookup != FieldLookup::Skip {
+            input
+                .pruning
+                .find_own_fields(|| source.stored_columns().ok()?);
+            if let Some(schema) = input.pruning.describe_first_file(|| source.schema().ok()?) {
+                input.types = SourceTypes::Listed(schema.fields().clone());
+            }
         }
         input.read_table(source)
     }
@@ -111,12 +122,17 @@ impl Writer for ParquetOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
         let layout = layout_of!(self);
         let path = layout.output(&self.path, &rows, context)?;
-        let mut names = rows.schema.field_names();
-        names.retain(|name| !layout.leaves_out(name));
+        let mut columns = rows.schema.typed_fields();
+        columns.retain(|(name, _)| !layout.leaves_out(name));
+        let has_fixed_types = layout.is_folder() && self.schema.is_none();
+        if has_fixed_types && context.has_looked_up_inputs {
+            check_types_are_known(&columns, rows.schema.other_fields_are_typed())?;
+        }
         let target = ArrowTarget {
             has_schema: self.schema.is_some(),
-            is_one_of_many: layout.is_folder(),
-            names,
+            has_fixed_types,
+            allows_other_columns: rows.schema.other_fields_are_text(),
+            columns,
         };
         let mut files = ParquetBatchSink::new(path, move |rows| to_record_batch(rows, &target));
         if let Some(schema) = &self.schema {
@@ -125,4 +141,22 @@ impl Writer for ParquetOutput {
         layout.write(rows, files, Ok);
         Ok(())
     }
+}
+
+/// Fails unless the type of every column is known before the job runs. The files of a folder must
+/// agree on their types, because a reader would otherwise cast the values of some files.
+fn check_types_are_known(
+    columns: &[(String, Option<FieldRef>)],
+    are_others_typed: bool,
+) -> Result<()> {
+    let cause = "all files in a folder need the same types";
+    if let Some((name, _)) = columns.iter().find(|(_, field)| field.is_none()) {
+        return Err(invalid_job(format_args!("{cause}, and the type of `{name}` depends on the data"))
+            .help("state a `schema`, or convert the field or its argument with `string`, `int`, `decimal`, `double` or `timestamp`"));
+    }
+    if !are_others_typed {
+        return Err(invalid_job(format_args!("{cause}, and the fields of these rows depend on the data"))
+            .help("state a `schema`, or `select` the fields, each converted with `string`, `int`, `decimal`, `double` or `timestamp`"));
+    }
+    Ok(())
 }

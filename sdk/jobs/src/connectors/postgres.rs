@@ -70,7 +70,7 @@ struct TableOutput {
 impl TableOutput {
     fn write_upserts(&self, rows: Rows) {
         let key_names = rows.key_names.clone();
-        let upserts = rows.into_keyed().upserts().map(move |upsert| Upsert {
+        let upserts = rows.into_upserts().map(move |upsert| Upsert {
             key: TypedRecord(upsert.value.key_fields(&key_names, &upsert.key)),
             value: TypedRecord(upsert.value.without_key_and_window(&key_names)),
             window: upsert.window,

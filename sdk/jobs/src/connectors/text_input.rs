@@ -7,8 +7,8 @@ use panewise::io::format::{BadRecord, Block, Blocks, Decode, Decoded, Decoder};
 use serde::Deserialize;
 
 use super::file_input::{LineInputOptions, finish_batch, read_files};
+use crate::field_types::SourceTypes;
 use crate::reading::{FieldLookup, Input, TextOptions};
-use crate::row_schema::RowSchema;
 use crate::rows::Rows;
 use crate::steps::Reader;
 use crate::table::{Column, RowBatch, TableRow};
@@ -24,17 +24,13 @@ impl Reader for TextInput {
         let Self(options) = self;
         let lines = Lines(input.settings.text_options());
         let files = Text::<String>::new(input.context.pattern(&options.path)).map_format(|_| lines);
-        let folders = if input.lookup == FieldLookup::Skip {
-            None
-        } else {
-            Some(files.partition_names().unwrap_or_default())
-        };
-        if let Some(folders) = folders {
-            input.schema = RowSchema::closed(
-                [LINE_FIELD]
-                    .into_iter()
-                    .chain(folders.iter().map(String::as_str)),
-            );
+        input.types = SourceTypes::Text;
+        if input.lookup != FieldLookup::Skip {
+            // Folders add fields only as far as their files exist already.
+            let folders = files.partition_names().unwrap_or_default();
+            _ = input
+                .declared_fields
+                .set(Some([vec![LINE_FIELD.into()], folders].concat()));
         }
         read_files(input, files, options.mode, options.max_record_bytes)
     }

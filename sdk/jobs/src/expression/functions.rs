@@ -95,7 +95,7 @@ const FUNCTIONS: &[Function] = &[
         Ok(args[0].to_bool()?.map_or(Value::Null, Value::Bool))
     }),
     function("decimal", 1..=1, |args| {
-        map_numeric(&args[0], |number| number, |float| float)
+        map_numeric(args[0].unrounded()?, |number| number, |float| float)
     }),
     function("double", 1..=1, |args| {
         if args[0].is_empty() {

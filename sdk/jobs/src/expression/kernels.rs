@@ -116,6 +116,7 @@ fn compare(
     len: usize,
     test: impl Fn(Ordering) -> bool,
 ) -> Option<(BooleanBuffer, Option<NullBuffer>)> {
+    let extra_nanos = |row: usize| a.value(row).extra_nanos().cmp(&b.value(row).extra_nanos());
     let operands = [as_operand(a, b, len)?, as_operand(b, a, len)?];
     let [a, b] = &operands;
     // Text without a locale takes the zone and the date order of the other operand.
@@ -136,7 +137,12 @@ fn compare(
         return None;
     }
     let values = BooleanBuffer::collect_bool(len, |row| {
-        test(a_micros.value(row).cmp(&b_micros.value(row)))
+        test(
+            a_micros
+                .value(row)
+                .cmp(&b_micros.value(row))
+                .then_with(|| extra_nanos(row)),
+        )
     });
     Some((
         values,
@@ -157,7 +163,7 @@ fn equal(operands: &[Column; 2], hint: TextHint, len: usize) -> Option<BooleanBu
             }));
         }
         (Column::Text(texts, _), Value::Text(wanted, ..)) => {
-            let has_other_spellings = constant.spelled_time().is_some()
+            let has_other_spellings = constant.time().is_ok()
                 || constant.looks_like_date()
                 || (hint == TextHint::None && constant.spelled_number().is_some());
             if has_other_spellings {

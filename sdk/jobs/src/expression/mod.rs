@@ -18,13 +18,16 @@ mod patterns;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod types;
 
 use std::fmt;
 use std::sync::Arc;
 
+use arrow_schema::FieldRef;
 use panewise::{Error, Result};
 use serde::de::{self, Deserialize, Deserializer};
 
+use crate::row_schema::RowSchema;
 use crate::table::{Column, RowView, Selection};
 use crate::value::Value;
 use crate::value::key::KeyRule;
@@ -60,6 +63,8 @@ pub struct Expression {
     /// The reason why the text is not a valid expression, if it has been taken for a field's name
     /// instead, as `Order Date` is.
     pub(crate) syntax_error: Option<Arc<str>>,
+    /// Whether the expression is a part of a join's key, whose counterpart is `string(…)`.
+    pub(crate) is_paired_with_string: bool,
     /// The paths of the fields that a row must have.
     pub(crate) required_paths: Vec<Vec<String>>,
     /// The paths of the fields that a row may lack, because they are in `has` or `coalesce`.
@@ -133,6 +138,7 @@ impl Expression {
                 text: as_written.into(),
                 root: Node::Field(path.clone()).into(),
                 syntax_error: Some(error.into()),
+                is_paired_with_string: false,
                 required_paths: vec![path.clone()],
                 optional_paths: Vec::new(),
                 bare_path: Some(path),
@@ -194,6 +200,7 @@ impl Expression {
             text: as_written.into(),
             root: root.into(),
             syntax_error: None,
+            is_paired_with_string: false,
             bare_path: compiler.field_path(&tree),
             required_paths: compiler.required_paths,
             optional_paths: compiler.optional_paths,
@@ -272,10 +279,24 @@ impl Expression {
             )
     }
 
+    /// Returns the type of the expression's values for rows that have this schema, if that is known.
+    pub(crate) fn value_type(&self, schema: &RowSchema) -> Option<FieldRef> {
+        types::type_of(&self.root, &|path| schema.type_at(path))
+    }
+
+    /// Returns the schema of the expression's values. An expression that is just a field keeps that
+    /// field's nested fields.
+    pub(crate) fn schema(&self, input: &RowSchema) -> RowSchema {
+        input
+            .schema_at(self.bare_path.as_deref())
+            .with_type(self.value_type(input))
+    }
+
     /// Returns the rule by which the expression's values are compared as part of a key.
     pub(crate) fn key_rule(&self, is_first_revision: bool) -> KeyRule {
         match &*self.root {
             _ if is_first_revision => KeyRule::FirstRevision,
+            _ if self.is_paired_with_string => KeyRule::BySpelling,
             Node::Call(function, _) if function.name == "string" => KeyRule::BySpelling,
             _ => KeyRule::ByMeaning,
         }

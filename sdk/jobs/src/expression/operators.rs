@@ -232,7 +232,9 @@ fn order_quantities(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
     match (quantity_to_compare(a, b)?, quantity_to_compare(b, a)?) {
         (Null, _) | (_, Null) => Ok(None),
         (a_quantity, b_quantity) => match a_quantity.compare_quantity(&b_quantity) {
-            Some(order) => Ok(Some(order)),
+            Some(order) => Ok(Some(
+                order.then_with(|| a.extra_nanos().cmp(&b.extra_nanos())),
+            )),
             None => Err(format!(
                 "{} cannot be compared with {}",
                 a.quoted(),

@@ -41,6 +41,9 @@ fn significant_digits(text: &str) -> CompactString {
 /// Returns the value of a number in JSON's syntax. An integer is a decimal, and any other number is
 /// a float if that has the same digits. A number that neither can hold stays as it is written.
 pub(crate) fn number_of(text: &str) -> Value {
+    if text == "-0" {
+        return (-0.0).into();
+    }
     if let Ok(integer) = text.parse::<i64>() {
         return integer.into();
     }

@@ -8,12 +8,14 @@
 //! up which fields each source has, and last to configure the sources with both.
 
 mod item;
+mod pruning;
 mod text_options;
 mod times;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use panewise::io::Locale;
 use panewise::prelude::*;
@@ -26,6 +28,7 @@ use crate::context::Context;
 use crate::duration::FixedDuration;
 use crate::errors::invalid_job;
 use crate::expression::Expression;
+use crate::field_types::SourceTypes;
 use crate::row_schema::{FieldUsage, RowSchema};
 use crate::rows::{PlainInput, Rows, to_table};
 use crate::table::TableRow;
@@ -33,6 +36,7 @@ use crate::value::row::Row;
 pub use item::Item;
 #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
 pub(crate) use item::line_row;
+use pruning::PartitionPruning;
 pub(crate) use text_options::TextOptions;
 use times::{TimeExtractor, to_time};
 
@@ -98,6 +102,17 @@ impl ReadSettings {
             },
             decimal_comma: self.decimal_comma,
         }
+    }
+
+    /// Returns the pruning of a source whose rows all go to `filters` first.
+    pub(crate) fn pruning(&self, filters: &[Expression]) -> Arc<PartitionPruning> {
+        // The rows of a stream move its watermark, even if they are then removed.
+        let filters = if self.watermark_lag.is_some() {
+            &[]
+        } else {
+            filters
+        };
+        PartitionPruning::new(filters.to_vec(), self.text_options()).into()
     }
 
     pub(crate) fn text_options(&self) -> TextOptions {
@@ -192,6 +207,9 @@ pub struct Input<'a> {
     pub(crate) schema: RowSchema,
     /// The conditions of the `filter` steps that all of the input's rows go to first.
     pub(crate) filters: &'a [Expression],
+    pub(crate) pruning: Arc<PartitionPruning>,
+    /// The types of the source's fields.
+    pub(crate) types: SourceTypes,
     /// An estimate of the input's size as text, if it is known.
     pub(crate) bytes: Option<u64>,
 }
@@ -234,20 +252,8 @@ impl Input<'_> {
     /// Returns a test of whether a file in `field=value` folders can have rows that the job's first
     /// filters keep.
     pub(crate) fn partition_filter(&self) -> impl Fn(&[(String, Option<String>)]) -> bool + use<> {
-        // The rows of a stream move its watermark, even if they are then removed.
-        let filters = if self.settings.watermark_lag.is_some() {
-            Vec::new()
-        } else {
-            self.filters.to_vec()
-        };
-        let options = self.settings.text_options();
-        move |folders| {
-            let values = folders
-                .iter()
-                .map(|(name, text)| (name.as_str(), options.folder_value(text.as_deref())));
-            let known: Row = values.collect();
-            folders.is_empty() || !filters.iter().any(|filter| filter.excludes(&known))
-        }
+        let pruning = Arc::clone(&self.pruning);
+        move |folders| pruning.keeps(folders)
     }
 
     /// Reads a source, with the step's settings for event time, the watermark and so on. If the
@@ -355,12 +361,14 @@ impl Input<'_> {
     /// Restricts the rows' schema to the fields that `source` declares, if it declares any. The
     /// source is asked only once, and later builds reuse the answer.
     fn look_up_fields(&mut self, source: &impl Source) -> Result<()> {
+        *self.usage.types.borrow_mut() = self.types.clone();
         if self.lookup == FieldLookup::Skip {
             return Ok(());
         }
         if self.declared_fields.get().is_none() {
             let may_skip = self.lookup == FieldLookup::IfReachable;
             let fields = match source.fields() {
+                Ok(None) => self.pruning.describe_first_file(|| source.fields().ok()?),
                 Ok(fields) => fields,
                 Err(error) if may_skip && may_be_unreachable(&error) => None,
                 Err(error) => return Err(error),
@@ -368,7 +376,11 @@ impl Input<'_> {
             _ = self.declared_fields.set(fields);
         }
         if let Some(Some(names)) = self.declared_fields.get() {
-            self.schema = RowSchema::closed(names.iter().map(String::as_str));
+            self.schema = RowSchema::closed([]);
+            for name in names {
+                self.schema
+                    .add(name, RowSchema::of_type(self.types.of(name)));
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! These are steps of a job file, and `typetag` registers each under its keyword. `Context::check`
 //! fails if an expression reads a field that the rows are known to lack.
 
+use arrow_schema::DataType;
 use panewise::batch::{Batch, Mapping};
 use panewise::{Error, Result};
 use serde::Deserialize;
@@ -12,6 +13,7 @@ use super::Transform;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
+use crate::field_types::typed;
 use crate::row_schema::RowSchema;
 use crate::rows::{Rows, WindowStatus, to_table};
 use crate::table::{Selection, TableRow};
@@ -81,9 +83,7 @@ impl Transform for Compute {
         let fields = self.0.clone();
         for (name, expression) in fields.iter() {
             context.check(&rows, [expression])?;
-            // An expression that is just a field (its `bare_path`) keeps that field's nested
-            // schema.
-            let nested = rows.schema.schema_at(expression.bare_path.as_deref());
+            let nested = expression.schema(&rows.schema);
             rows.schema.try_add(name, nested)?;
         }
         Ok(rows.map_columns("compute", move |rows| {
@@ -108,7 +108,7 @@ impl Transform for Select {
         context.check(&rows, fields.definitions())?;
         let mut schema = RowSchema::closed([]);
         for (name, expression) in fields.iter() {
-            schema.try_add(name, rows.schema.schema_at(expression.bare_path.as_deref()))?;
+            schema.try_add(name, expression.schema(&rows.schema))?;
         }
         let selected = rows.map_columns("select", move |rows| {
             let mut batch = rows.without_fields();
@@ -212,8 +212,13 @@ const PANE_FIELDS: [&str; 3] = ["timing", "index", "retraction"];
 #[typetag::deserialize(name = "with_panes")]
 impl Transform for WithPanes {
     fn apply(&self, mut rows: Rows, _: &Context<'_>) -> Result<Rows> {
-        for name in PANE_FIELDS {
-            rows.schema.add(name, RowSchema::default());
+        for (name, data_type) in
+            PANE_FIELDS
+                .into_iter()
+                .zip([DataType::Utf8View, DataType::Int64, DataType::Boolean])
+        {
+            rows.schema
+                .add(name, RowSchema::of_type(Some(typed(data_type))));
         }
         Ok(rows.map_keyed(|keyed| {
             keyed.with_panes().try_map(|pane| {

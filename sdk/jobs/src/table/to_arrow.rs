@@ -2,6 +2,7 @@
 //!
 //! A column that came from Arrow keeps its type. Any other column gets the narrowest type that holds
 //! all of its values in the batch, and the sink widens the types of a file's batches to one schema.
+//! The files of a folder instead get the types that are [expected](crate::field_types).
 
 use std::sync::Arc;
 
@@ -11,9 +12,9 @@ use arrow_array::{
     RecordBatch, RecordBatchOptions, StringViewArray, StructArray,
 };
 use arrow_buffer::OffsetBuffer;
-use arrow_schema::{DataType, Field, Schema, TimeUnit};
+use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
 use foldhash::HashMap;
-use panewise::io::parquet::arrow::cast_exactly;
+use panewise::io::parquet::arrow::cast;
 use panewise::io::{Locale, TextType};
 use panewise::time::Zone;
 use panewise::{Error, Result};
@@ -21,23 +22,21 @@ use panewise::{Error, Result};
 use super::convert::nulls_unless;
 use super::from_arrow::UUID_EXTENSION;
 use super::{Column, Selection, TableRow};
+use crate::field_types::DECIMAL_DIGITS;
 use crate::value::Value;
 use crate::value::row::Row;
 
-/// The most digits of a decimal column.
-const DECIMAL_DIGITS: u8 = 38;
-/// The least number of decimals in the files of a folder. The files then agree on their types,
-/// although each has other values.
-const SHARED_SCALE: usize = 9;
-
 /// The output that rows are converted for.
+#[derive(Default)]
 pub(crate) struct ArrowTarget {
     /// Whether the sink casts the values to a stated schema.
     pub(crate) has_schema: bool,
-    /// Whether the file is one of several in a folder.
-    pub(crate) is_one_of_many: bool,
-    /// The columns of a file without rows.
-    pub(crate) names: Vec<String>,
+    /// Whether the values are cast to the types of `columns`, so that all files have those types.
+    pub(crate) has_fixed_types: bool,
+    /// Whether a file with fixed types may have other columns too.
+    pub(crate) allows_other_columns: bool,
+    /// The expected columns, with their types where those are known.
+    pub(crate) columns: Vec<(String, Option<FieldRef>)>,
 }
 
 /// An array, with the field that it should be cast to. Dates, UUIDs and decimals start out as text.
@@ -113,15 +112,13 @@ impl ArrowTarget {
         )
     }
 
-    /// Converts numbers. `are_computed` is whether whole numbers may have decimals in other files.
-    fn numbers(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+    /// Converts numbers.
+    fn numbers(&self, name: &str, values: &[&Value]) -> Option<Converted> {
         let integer = |value: &Value| match value {
             Value::Number(number) if number.scale() == 0 => i64::try_from(number.mantissa()).ok(),
             _ => None,
         };
-        if let Some(integers) = all(values, integer)
-            .filter(|_| self.has_schema || !(are_computed && self.is_one_of_many))
-        {
+        if let Some(integers) = all(values, integer) {
             return Some(Converted::new(name, Int64Array::from(integers)));
         }
         let float = |value: &Value| match value {
@@ -144,15 +141,12 @@ impl ArrowTarget {
             )
             .then(|| value.text())
         })?;
-        let mut scale = texts
+        let scale = texts
             .iter()
             .flatten()
             .map(|text| decimals_in(text))
             .max()
             .unwrap_or_default();
-        if self.is_one_of_many {
-            scale = scale.max(SHARED_SCALE);
-        }
         let decimal = DataType::Decimal128(DECIMAL_DIGITS, scale.min(DECIMAL_DIGITS.into()) as i8);
         Some(Converted::new(name, StringViewArray::from_iter(texts)).to_be_cast(decimal))
     }
@@ -204,7 +198,7 @@ impl ArrowTarget {
         })
     }
 
-    fn lists(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+    fn lists(&self, name: &str, values: &[&Value]) -> Option<Converted> {
         let lists = all(values, |value| {
             if let Value::List(items) = value {
                 Some(&**items)
@@ -213,7 +207,7 @@ impl ArrowTarget {
             }
         })?;
         let items: Vec<&Value> = lists.iter().flatten().copied().flatten().collect();
-        let items = self.values("element", &items, are_computed)?;
+        let items = self.values("element", &items)?;
         let offsets =
             OffsetBuffer::from_lengths(lists.iter().map(|items| items.map_or(0, <[Value]>::len)));
         let nulls = nulls_unless(lists.len(), |row| lists[row].is_some());
@@ -222,7 +216,7 @@ impl ArrowTarget {
     }
 
     /// Converts each field that any of the rows has. A missing row is null in each field.
-    fn fields(&self, rows: &[Option<&Row>], are_computed: bool) -> Result<Vec<Converted>> {
+    fn fields(&self, rows: &[Option<&Row>]) -> Result<Vec<Converted>> {
         let mut positions = HashMap::default();
         let mut fields: Vec<(&str, Vec<&Value>)> = Vec::new();
         for (index, row) in rows.iter().enumerate() {
@@ -236,14 +230,11 @@ impl ArrowTarget {
         }
         fields
             .iter()
-            .map(|(name, values)| {
-                self.values(name, values, are_computed)
-                    .ok_or_else(|| mixed_types(name))
-            })
+            .map(|(name, values)| self.values(name, values).ok_or_else(|| mixed_types(name)))
             .collect()
     }
 
-    fn structs(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+    fn structs(&self, name: &str, values: &[&Value]) -> Option<Converted> {
         let rows = all(values, |value| {
             if let Value::Map(row) = value {
                 Some(&**row)
@@ -251,7 +242,7 @@ impl ArrowTarget {
                 None
             }
         })?;
-        let fields = self.fields(&rows, are_computed).ok()?;
+        let fields = self.fields(&rows).ok()?;
         let wanted = DataType::Struct(
             fields
                 .iter()
@@ -269,7 +260,7 @@ impl ArrowTarget {
     }
 
     /// Converts values. Returns `None` if no one type holds all of them.
-    fn values(&self, name: &str, values: &[&Value], are_computed: bool) -> Option<Converted> {
+    fn values(&self, name: &str, values: &[&Value]) -> Option<Converted> {
         match values.iter().copied().find(|value| **value != Value::Null) {
             None | Some(Value::Null) => Some(Converted::new(name, NullArray::new(values.len()))),
             Some(Value::Bool(_)) => {
@@ -283,7 +274,7 @@ impl ArrowTarget {
                 Some(Converted::new(name, BooleanArray::from(booleans)))
             }
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
-                self.numbers(name, values, are_computed)
+                self.numbers(name, values)
             }
             Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
             Some(Value::Time(_, zone)) => {
@@ -299,8 +290,8 @@ impl ArrowTarget {
                 })?;
                 Some(Converted::new(name, StringViewArray::from_iter(texts)))
             }
-            Some(Value::List(_)) => self.lists(name, values, are_computed),
-            Some(Value::Map(_)) => self.structs(name, values, are_computed),
+            Some(Value::List(_)) => self.lists(name, values),
+            Some(Value::Map(_)) => self.structs(name, values),
         }
     }
 
@@ -311,7 +302,7 @@ impl ArrowTarget {
             Column::Floats(floats) => Converted::new(name, floats),
             Column::Booleans(booleans) => Converted::new(name, booleans),
             Column::Times(micros, zone) => self.times(name, micros, zone),
-            Column::Arrow(column) if !self.has_schema => {
+            Column::Arrow(column) if !self.has_schema || column.locale == Locale::default() => {
                 let field = column
                     .field
                     .as_ref()
@@ -326,15 +317,14 @@ impl ArrowTarget {
             }
             _ => {
                 let values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
-                let are_computed = matches!(column, Column::Decimals(_) | Column::Values(_));
-                self.values(name, &values.iter().collect::<Vec<_>>(), are_computed)
+                self.values(name, &values.iter().collect::<Vec<_>>())
                     .ok_or_else(|| mixed_types(name))?
             }
         })
     }
 
     fn batch(&self, columns: Vec<Converted>, len: usize) -> Result<RecordBatch> {
-        let wanted = Schema::new(
+        let mut wanted = Schema::new(
             columns
                 .iter()
                 .map(|converted| converted.wanted.clone())
@@ -348,10 +338,43 @@ impl ArrowTarget {
         let batch = RecordBatch::try_new_with_options(Schema::new(fields).into(), arrays, &options)
             .map_err(Error::failed)?;
         if self.has_schema {
-            Ok(batch)
-        } else {
-            cast_exactly(&batch, wanted)
+            return Ok(batch);
         }
+        if self.has_fixed_types || len == 0 {
+            wanted = self.with_expected_types(&wanted)?;
+        }
+        // A double is expected where a computed fraction may have any number of digits.
+        cast(&batch, wanted, self.has_fixed_types)
+    }
+
+    /// Returns the expected columns, after any other columns of `found`.
+    fn with_expected_types(&self, found: &Schema) -> Result<Schema> {
+        let is_expected = |name: &String| self.columns.iter().any(|(other, _)| other == name);
+        let expected = |(name, field): &(String, Option<FieldRef>)| {
+            let field = field
+                .as_ref()
+                .map_or(Field::new("", DataType::Null, true), |field| {
+                    Field::clone(field)
+                });
+            field.with_name(name).with_nullable(true)
+        };
+        let mut fields = Vec::new();
+        for field in found
+            .fields()
+            .iter()
+            .filter(|field| !is_expected(field.name()))
+        {
+            if !self.allows_other_columns {
+                let cause = format!(
+                    "cannot write a record as Parquet: it has a field `{}` that the input's first rows lack",
+                    field.name()
+                );
+                return Err(Error::failed(cause).help("state a `schema`, or `select` the fields"));
+            }
+            fields.push(Field::clone(field));
+        }
+        fields.extend(self.columns.iter().map(expected));
+        Ok(Schema::new(fields))
     }
 
     /// Converts the rows of one batch that has no records.
@@ -372,17 +395,22 @@ fn mixed_types(name: &str) -> Error {
     .help("give the values one type in a `compute`, for example with `string(…)`")
 }
 
+/// Returns the fields and types that hold the first rows of an input without a schema.
+pub(crate) fn fields_of_sample(rows: &[Row]) -> Option<Fields> {
+    let columns = ArrowTarget::default()
+        .fields(&rows.iter().map(Some).collect::<Vec<_>>())
+        .ok()?;
+    let with_type = |Converted { wanted, .. }| match wanted.data_type() {
+        DataType::Null => wanted.with_data_type(DataType::Utf8View),
+        _ => wanted,
+    };
+    (!columns.is_empty()).then(|| columns.into_iter().map(with_type).collect())
+}
+
 /// Converts rows to one record batch.
 pub(crate) fn to_record_batch(rows: &[TableRow], target: &ArrowTarget) -> Result<RecordBatch> {
     if rows.is_empty() {
-        return target.batch(
-            target
-                .names
-                .iter()
-                .map(|name| Converted::new(name, NullArray::new(0)))
-                .collect(),
-            0,
-        );
+        return target.batch(Vec::new(), 0);
     }
     let has_records = Selection::runs(rows).any(|rows| rows.batch.records.is_some());
     if !has_records {
@@ -398,6 +426,6 @@ pub(crate) fn to_record_batch(rows: &[TableRow], target: &ArrowTarget) -> Result
         .iter()
         .map(|row| row.batch().row(row.index()))
         .collect();
-    let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>(), !has_records)?;
+    let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>())?;
     target.batch(columns, rows.len())
 }

@@ -2,7 +2,7 @@
 //!
 //! A key is compared by its *canonical text*. That is the same for all spellings of one number, such
 //! as `1.50` and `1.5`, and for all spellings of one instant. Text that is likely to be an
-//! identifier, such as `007` or `1e5`, is not taken for a number.
+//! identifier, such as `007`, `+4917` or `1e5`, is not taken for a number.
 //!
 //! State cannot be moved to other keys, so a job that first started under revision 0 of the state
 //! (see [`StateRevision`]) keeps that revision's rule: `combine` compares the spelling, and `join`
@@ -84,7 +84,8 @@ impl Value {
         let is_numeric = |letter: char| {
             letter.is_ascii_digit() || letter.is_whitespace() || "+-.,".contains(letter)
         };
-        if has_leading_zero(&text) || !text.chars().all(is_numeric) {
+        let is_like_phone_number = text.starts_with('+') && !text.contains(['.', ',']);
+        if has_leading_zero(&text) || is_like_phone_number || !text.chars().all(is_numeric) {
             return None;
         }
         // A number that has been rounded to 28 digits could equal a different number.
@@ -104,16 +105,7 @@ impl Value {
             .windows(4)
             .any(|run| run.iter().all(u8::is_ascii_digit));
         // A time has microseconds, so texts that differ in later decimals would become equal.
-        let decimals = text
-            .rsplit_once('.')
-            .filter(|(before, _)| before.contains(':'))
-            .map_or("", |(_, after)| after);
-        let has_nanos = decimals
-            .bytes()
-            .take_while(u8::is_ascii_digit)
-            .skip(6)
-            .any(|digit| digit != b'0');
-        if !has_year || has_nanos {
+        if !has_year || self.extra_nanos() > 0 {
             return None;
         }
         parse_time(text, *locale)
@@ -215,7 +207,7 @@ impl Value {
         Ok(self.into_key()?.to_group_key(rule).text().into_owned())
     }
 
-    /// Returns whether the value is untyped text that spells a number with decimals. Two such
+    /// Returns whether the value is or holds untyped text that spells a number with decimals. Two such
     /// spellings of one number may be different things, as the versions 1.1 and 1.10 are.
     pub(crate) fn may_be_version(&self) -> bool {
         match self {
@@ -225,6 +217,8 @@ impl Value {
                     && text.contains('.')
                     && self.spelled_number().is_some()
             }
+            Self::List(items) => items.iter().any(Self::may_be_version),
+            Self::Map(row) => row.fields.iter().any(|(_, value)| value.may_be_version()),
             _ => false,
         }
     }

@@ -46,6 +46,49 @@ impl Value {
         }
     }
 
+    /// Returns the value, or fails if it is text whose number would be rounded to fit in 28 digits.
+    pub(crate) fn unrounded(&self) -> Result<&Self, String> {
+        let significant = |text: &str| {
+            text.bytes()
+                .filter(u8::is_ascii_digit)
+                .map(char::from)
+                .collect::<String>()
+                .trim_matches('0')
+                .len()
+        };
+        if let Self::Text(text, ..) = self
+            && text.len() > Decimal::MAX_SCALE as usize
+            && let Ok(Self::Number(number)) = self.to_numeric()
+            && significant(text.split(['e', 'E']).next().unwrap_or_default())
+                > significant(&number.to_string())
+        {
+            return Err(format!(
+                "{} has more than 28 digits; shorten it with `round(FIELD, DECIMALS)` or `double(FIELD)`",
+                self.quoted()
+            ));
+        }
+        Ok(self)
+    }
+
+    /// Returns the nanoseconds that the text of a time has beyond its microseconds.
+    pub(crate) fn extra_nanos(&self) -> u32 {
+        let Self::Text(text, ..) = self else {
+            return 0;
+        };
+        let decimals = text
+            .rsplit_once('.')
+            .filter(|(before, _)| before.contains(':'))
+            .map_or("", |(_, after)| after);
+        let digits = decimals
+            .bytes()
+            .take_while(u8::is_ascii_digit)
+            .chain(std::iter::repeat(b'0'));
+        digits
+            .skip(6)
+            .take(3)
+            .fold(0, |nanos, digit| nanos * 10 + u32::from(digit - b'0'))
+    }
+
     /// Returns the float that is nearest to the value. Text must spell a finite number, and a NaN
     /// gives `None`.
     fn nearest_f64(&self) -> Option<f64> {

@@ -19,6 +19,7 @@ use crate::model::batch::AnyBatch;
 use crate::operators::each_batch::EachBatch;
 use crate::operators::reshuffle;
 use operator::{MAIN_INPUT, SIDE_TABLE, SideInputOperator};
+pub use table::Mapped;
 pub use views::SideView;
 
 /// A collection that a closure reads as a `V`: an `Option`, a `Vec` or a `HashMap`.

@@ -14,12 +14,23 @@ use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 use crate::operators::reshuffle;
 use crate::time::Timestamp;
 
+/// The results of the first few of some elements, for
+/// [`map_batches_with_table`](PCollection::map_batches_with_table).
+pub struct Mapped<U> {
+    /// The results, in order.
+    pub values: Vec<U>,
+    /// The position of the element that each result comes from.
+    pub positions: Vec<u32>,
+    /// How many of the elements have been mapped. The others are passed in again.
+    pub count: usize,
+}
+
 /// The user's functions, which build a table of type `L` from the side elements of type `S`, and
-/// map a batch of main elements from `T` to `U`.
+/// map main elements from `T` to `U`.
 #[allow(clippy::type_complexity)]
 struct TableFunctions<S, L, T, U> {
     build: Box<dyn Fn(Vec<(S, Timestamp)>) -> Result<L> + Send + Sync>,
-    map: Box<dyn Fn(Batch<T>, &L) -> Result<Batch<U>> + Send + Sync>,
+    map: Box<dyn Fn(&[T], &L) -> Result<Mapped<U>> + Send + Sync>,
 }
 
 /// The operator that holds main batches back until the side input has ended, and then maps them.
@@ -29,6 +40,8 @@ struct TableOperator<S, L, T, U> {
     side: Vec<(S, Timestamp)>,
     table: Option<L>,
     waiting: VecDeque<Batch<T>>,
+    /// How many elements of the first waiting batch have been mapped.
+    done: usize,
 }
 
 impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, L, T, U> {
@@ -56,8 +69,34 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
         let Some(table) = &self.table else {
             return Ok(Flow::Ready);
         };
-        if let Some(batch) = self.waiting.pop_front() {
-            cx.emit(0, (self.functions.map)(batch, table)?);
+        if let Some(batch) = self.waiting.front() {
+            let Mapped {
+                values,
+                mut positions,
+                count,
+            } = (self.functions.map)(&batch.values[self.done..], table)?;
+            for position in &mut positions {
+                *position += self.done as u32;
+            }
+            self.done += count;
+            // In a bounded input, the control messages only matter after the elements.
+            let is_finished = self.done >= batch.values.len();
+            let messages = if is_finished {
+                &batch.columns.control_messages[..]
+            } else {
+                &[]
+            };
+            cx.emit(
+                0,
+                Batch {
+                    values,
+                    columns: batch.columns.select_with(&positions, messages),
+                },
+            );
+            if is_finished {
+                self.waiting.pop_front();
+                self.done = 0;
+            }
         }
         Ok(if self.waiting.is_empty() {
             Flow::Ready
@@ -68,8 +107,9 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
 }
 
 impl<T: Element> PCollection<T> {
-    /// Builds a table from all of a small collection, and then maps each batch of this collection
-    /// with that table, as [`map_batches`](Self::map_batches) does. Every worker builds its own
+    /// Builds a table from all of a small collection, and then maps this collection with that
+    /// table, many elements at a time. `map` must take at least one of the elements that it is given,
+    /// and should stop once it has a batch's worth of results. Every worker builds its own
     /// table, from the side elements in their order and with their event times.
     ///
     /// The table and the batches that wait for it are only held in memory. So both collections must
@@ -80,7 +120,7 @@ impl<T: Element> PCollection<T> {
         self,
         side: PCollection<S>,
         build: impl Fn(Vec<(S, Timestamp)>) -> Result<L> + Send + Sync + 'static,
-        map: impl Fn(Batch<T>, &L) -> Result<Batch<U>> + Send + Sync + 'static,
+        map: impl Fn(&[T], &L) -> Result<Mapped<U>> + Send + Sync + 'static,
     ) -> PCollection<U> {
         let side = self.pipeline.check_same_pipeline(side);
         let functions = Arc::new(TableFunctions {
@@ -110,6 +150,7 @@ impl<T: Element> PCollection<T> {
                 side: Vec::new(),
                 table: None,
                 waiting: VecDeque::new(),
+                done: 0,
             }))
         });
         let body = StepBody::Shuffled {

@@ -8,12 +8,15 @@
 
 use std::collections::hash_map::Entry;
 
+use arrow_schema::{DataType, FieldRef};
 use foldhash::HashMap;
 use panewise::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::sum::ExactSum;
 use crate::expression::{Expression, FromBareName};
+use crate::field_types::{instant, number_from, typed};
+use crate::row_schema::RowSchema;
 use crate::value::Value;
 
 /// One of the `fields` of a `combine`. Every aggregate skips empty values.
@@ -67,6 +70,22 @@ impl Aggregate {
         format!("{function}({argument})")
     }
 
+    /// Returns the type of the results for rows that have this schema, if that is known.
+    pub(super) fn result_type(&self, schema: &RowSchema) -> Option<FieldRef> {
+        match self {
+            Self::Count(_) | Self::CountDistinct(_) => Some(typed(DataType::Int64)),
+            Self::Mean(_) => Some(typed(DataType::Float64)),
+            Self::Sum(argument) => {
+                let argument = argument.value_type(schema)?;
+                number_from(&argument, &argument, i8::max)
+            }
+            Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
+                field if field.data_type().is_numeric() => Some(field),
+                field => field.data_type().is_temporal().then(instant),
+            },
+        }
+    }
+
     pub(super) fn empty_accumulator(&self) -> Accumulator {
         match self {
             Self::Count(_) => Accumulator::Count(0),
@@ -86,13 +105,13 @@ impl Aggregate {
                 Value::Text(text, ..) if text.eq_ignore_ascii_case("false") => Ok(Value::Null),
                 _ => Ok(true.into()),
             },
-            Self::Sum(_) | Self::Mean(_) => match value.to_numeric()? {
+            Self::Sum(_) | Self::Mean(_) => match value.unrounded()?.to_numeric()? {
                 Value::Float(bits) if !f64::from_bits(bits).is_finite() => {
                     Err(format!("{} is not a finite number", value.quoted()))
                 }
                 number => Ok(number),
             },
-            Self::Min(_) | Self::Max(_) => value.to_quantity(),
+            Self::Min(_) | Self::Max(_) => value.unrounded()?.to_quantity(),
             // Distinct values are told apart by their spelling.
             Self::CountDistinct(_) => value.into_key().map(|key| key.to_spelling()),
         }

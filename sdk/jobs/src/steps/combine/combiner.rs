@@ -4,9 +4,12 @@
 //! the same group as `1` from CSV. A key that is not just that text is carried along as the *typed
 //! key*, so that in the output a number is still a number, and text keeps its spelling.
 
-use panewise::Result;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use panewise::checkpoint::StateRevision;
 use panewise::prelude::*;
+use panewise::{Error, Result};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -26,6 +29,8 @@ pub(super) struct Combiner {
     pub(super) by: NamedFields<Expression>,
     pub(super) fields: NamedFields<Aggregate>,
     pub(super) revision: StateRevision,
+    /// See [`Rows::needs_one_spelling`](crate::Rows).
+    pub(super) needs_one_spelling: Arc<AtomicBool>,
 }
 
 /// The accumulator for one key and window.
@@ -45,11 +50,17 @@ pub(super) struct RowKey {
 }
 
 impl Combiner {
+    /// Returns whether all rows of a group must spell its key alike. Every row then has a typed key.
+    #[inline]
+    pub(super) fn needs_one_spelling(&self) -> bool {
+        self.needs_one_spelling.load(Ordering::Relaxed) && !is_first_revision(&self.revision)
+    }
+
     /// Returns a row's key, given the result of [`Value::into_key`] for each of its parts.
     pub(super) fn row_key(&self, mut parts: SmallVec<[Value; 2]>) -> RowKey {
         let is_first_revision = is_first_revision(&self.revision);
         let mut group_parts: SmallVec<[Value; 2]> = SmallVec::new();
-        let mut needs_typed_key = false;
+        let mut needs_typed_key = self.needs_one_spelling();
         for (part, expression) in parts.iter_mut().zip(self.by.definitions()) {
             let rule = expression.key_rule(is_first_revision);
             if is_first_revision {
@@ -75,6 +86,19 @@ impl Combiner {
     fn check_spellings(&self, typed_keys: &ValueCounts) -> Result<()> {
         if typed_keys.len() < 2 || is_first_revision(&self.revision) {
             return Ok(());
+        }
+        if self.needs_one_spelling() {
+            let mut spellings: Vec<Value> = typed_keys.values().map(Value::to_spelling).collect();
+            spellings.sort();
+            spellings.dedup();
+            if let [first, second, ..] = &spellings[..] {
+                let cause = format!(
+                    "{} and {} are one key, so an upsert cannot tell which of the two it replaces",
+                    first.quoted(),
+                    second.quoted()
+                );
+                return Err(Error::failed(cause).help("give the `window` `mode: retracting`, or convert the key with `timestamp` or `decimal`"));
+            }
         }
         for (position, expression) in self.by.definitions().enumerate() {
             let parts = typed_keys

@@ -50,6 +50,7 @@ impl<'a> Inputs<'a> {
             && let text = texts.value(row)
             && !text.is_empty()
             && is_plain_key(text)
+            && !self.combiner.needs_one_spelling()
         {
             return Ok(RowKey {
                 group_key: text.into(),

@@ -19,6 +19,7 @@ use super::Transform;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
+use crate::field_types::instant;
 use crate::row_schema::RowSchema;
 use crate::rows::Rows;
 use crate::table::{Column, RowBatch, Selection, TableRow};
@@ -183,11 +184,28 @@ impl Transform for Combine {
             return Err(invalid_job("the `combine` has nothing to compute")
                 .help("write `combine: {by: [KEY], fields: {rows: count}}`, for example"));
         }
-        let schema = RowSchema::closed(output_names.iter().map(String::as_str));
+        let window_types = window_fields.iter().map(|_| Some(instant()));
+        let key_types = self
+            .by
+            .definitions()
+            .map(|part| part.value_type(&rows.schema));
+        let result_types = self
+            .fields
+            .definitions()
+            .map(|aggregate| aggregate.result_type(&rows.schema));
+        let mut schema = RowSchema::closed([]);
+        for (name, value_type) in output_names
+            .iter()
+            .zip(window_types.chain(key_types).chain(result_types))
+        {
+            schema.add(name, RowSchema::default().with_type(value_type));
+        }
+        let needs_one_spelling = Arc::default();
 
         let combiner = Arc::new(Combiner {
             by: self.by.clone(),
             fields: self.fields.clone(),
+            needs_one_spelling: Arc::clone(&needs_one_spelling),
             revision: rows.table.pipeline().state_revision(),
         });
         let output = Output {
@@ -203,6 +221,7 @@ impl Transform for Combine {
         Ok(Rows {
             key_names: self.by.names().map(String::from).collect(),
             window_zone: rows.window_zone,
+            needs_one_spelling,
             ..Rows::new(table, schema)
         })
     }

@@ -3,7 +3,8 @@
 //! A number is a *mantissa*, which is all of its digits as an integer, and a *scale*, which is how
 //! many of those digits follow the point. The scale of a float such as 1e300 is negative.
 
-use num_bigint::BigInt;
+use num_bigint::{BigInt, Sign};
+use panewise::io::{Locale, TextType};
 use panewise::{Error, Result};
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
@@ -12,8 +13,6 @@ use smallvec::SmallVec;
 use crate::table::numbers::{Number, POWERS_OF_TEN};
 use crate::value::Value;
 
-/// The number of bits in the mantissa of a [`Decimal`].
-const MANTISSA_BITS: u64 = 96;
 const MAX_DECIMAL_SCALE: i32 = Decimal::MAX_SCALE as i32;
 
 /// The total of the numbers that have one scale. Checkpoints store this as a tuple of the scale,
@@ -74,6 +73,25 @@ fn digits_of(float: f64) -> Option<(i32, i128)> {
         decimals as i32 - exponent.parse::<i32>().ok()?,
         digits.replace('.', "").parse().ok()?,
     ))
+}
+
+/// Returns a number with all of its digits, as text if a `Decimal` cannot hold them.
+fn long_decimal(mantissa: &BigInt, scale: usize) -> Value {
+    let mut text = format!(
+        "{:0>width$}",
+        mantissa.magnitude().to_string(),
+        width = scale + 1
+    );
+    if scale > 0 {
+        text.insert(text.len() - scale, '.');
+    }
+    if mantissa.sign() == Sign::Minus {
+        text.insert(0, '-');
+    }
+    match Decimal::from_str_exact(&text) {
+        Ok(number) => number.into(),
+        Err(_) => Value::Text(text.into(), Locale::default(), TextType::Number),
+    }
 }
 
 impl ExactSum {
@@ -182,8 +200,7 @@ impl ExactSum {
     /// any number is too small or too large for a decimal.
     pub(super) fn total(&self) -> Result<Value> {
         let subtotals = self.subtotals();
-        let (Some(&(least_scale, ..)), Some(&(mut scale, ..))) =
-            (subtotals.first(), subtotals.last())
+        let (Some(&(least_scale, ..)), Some(&(scale, ..))) = (subtotals.first(), subtotals.last())
         else {
             return Ok(Decimal::ZERO.into());
         };
@@ -193,24 +210,15 @@ impl ExactSum {
         let rescaled = |&(own_scale, _, mantissa): &Subtotal| {
             BigInt::from(10).pow(scale.abs_diff(own_scale)) * mantissa
         };
-        let mut mantissa: BigInt = subtotals.iter().map(rescaled).sum();
+        let mantissa: BigInt = subtotals.iter().map(rescaled).sum();
         let total = if least_scale < 0 || scale > MAX_DECIMAL_SCALE {
             let float = format!("{mantissa}e{}", -scale).parse::<f64>().ok();
             float.filter(|float| float.is_finite()).map(Value::from)
         } else {
-            // Drop decimals until the mantissa fits in a `Decimal`.
-            while mantissa.bits() > MANTISSA_BITS && scale > 0 {
-                scale -= 1;
-                mantissa /= 10;
-            }
-            let mantissa = i128::try_from(mantissa).ok();
-            mantissa
-                .and_then(|mantissa| Decimal::try_from_i128_with_scale(mantissa, scale as u32).ok())
-                .map(Value::from)
+            Some(long_decimal(&mantissa, scale as usize))
         };
         total.ok_or_else(|| {
-            Error::failed("a sum has over 28 digits before its point")
-                .help("divide the values first")
+            Error::failed("a sum is too large for a float").help("divide the values first")
         })
     }
 
@@ -232,7 +240,8 @@ impl ExactSum {
         let mean = match self.total()? {
             Value::Number(total) => total.checked_div(count.into()).map(Value::nearest_float),
             total => total
-                .float()
+                .text()
+                .parse::<f64>()
                 .ok()
                 .map(|total| (total / count as f64).into()),
         };

@@ -7,9 +7,9 @@ use arrow_array::builder::make_view;
 use arrow_array::{Array, UInt32Array};
 use compact_str::CompactString;
 use foldhash::HashMap;
-use panewise::batch::Batch;
 use panewise::io::Locale;
 use panewise::prelude::*;
+use panewise::side::Mapped;
 use panewise::{Error, Result};
 use smallvec::SmallVec;
 
@@ -19,6 +19,9 @@ use crate::expression::Expression;
 use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::{Column, RowBatch, Selection, TableRow};
 use crate::value::key::{ambiguous_keys, is_plain_key};
+
+/// The number of output rows after which a join emits its output, before it takes further left rows.
+const MAX_OUTPUT_ROWS: usize = 16_384;
 
 /// The settings of one join.
 pub(super) struct Lookup {
@@ -138,19 +141,27 @@ impl Lookup {
         Some(positions)
     }
 
-    /// Returns the matching pairs of rows: the left row of each, and its position in the table or null.
+    /// Returns the matching pairs of the first few rows: the left row of each pair, its position in
+    /// the table or null, and the number of left rows that have been taken.
     fn find_pairs(
         &self,
         rows: &Selection<'_>,
         table: &LookupTable,
-    ) -> Result<(Vec<u32>, UInt32Array)> {
+    ) -> Result<(Vec<u32>, UInt32Array, usize)> {
         let keys = KeyColumns::evaluate(&self.left_on, rows)?;
         if let Some(positions) = Self::find_by_view(&keys, table) {
-            return Ok(((0..rows.len() as u32).collect(), positions.into()));
+            return Ok((
+                (0..rows.len() as u32).collect(),
+                positions.into(),
+                rows.len(),
+            ));
         }
         let mut left_rows = Vec::with_capacity(rows.len());
         let mut positions = UInt32Array::builder(rows.len());
         for row in 0..rows.len() {
+            if left_rows.len() >= MAX_OUTPUT_ROWS {
+                return Ok((left_rows, positions.finish(), row));
+            }
             let matches = match &keys.columns[..] {
                 [Column::Text(texts, _)]
                     if texts.is_valid(row) && is_plain_key(texts.value(row)) =>
@@ -171,36 +182,36 @@ impl Lookup {
                 positions.append_null();
             }
         }
-        Ok((left_rows, positions.finish()))
+        Ok((left_rows, positions.finish(), rows.len()))
     }
 
-    fn probe(&self, input: Batch<TableRow>, table: &LookupTable) -> Result<Batch<TableRow>> {
-        let mut values = Vec::with_capacity(input.values.len());
-        // The position in `input` of each output row's left row.
-        let mut input_rows = Vec::with_capacity(input.values.len());
-        let mut first = 0;
-        for rows in Selection::runs(&input.values) {
-            let (left_rows, right_positions) = self.find_pairs(&rows, table)?;
-            input_rows.extend(left_rows.iter().map(|&row| first as u32 + row));
-            let left_positions = left_rows
-                .into_iter()
-                .map(|row| rows.position(row as usize) as u32)
-                .collect();
-            first += rows.len();
-            let mut batch = Selection::listed(rows.batch, left_positions).to_batch();
-            if batch.has_field(&self.right_name) {
-                return Err(name_is_taken(&self.right_name));
-            }
-            batch.keys = None;
-            batch.set(
-                &self.right_name,
-                Column::Nested(Arc::clone(&table.rows), right_positions),
-            );
-            values.extend(batch.into_rows());
+    /// Joins the first run of rows that share a batch, or the start of that run.
+    fn probe(&self, input: &[TableRow], table: &LookupTable) -> Result<Mapped<TableRow>> {
+        let Some(rows) = Selection::runs(input).next() else {
+            return Ok(Mapped {
+                values: Vec::new(),
+                positions: Vec::new(),
+                count: 0,
+            });
+        };
+        let (left_rows, right_positions, count) = self.find_pairs(&rows, table)?;
+        let left_positions = left_rows
+            .iter()
+            .map(|&row| rows.position(row as usize) as u32)
+            .collect();
+        let mut batch = Selection::listed(rows.batch, left_positions).to_batch();
+        if batch.has_field(&self.right_name) {
+            return Err(name_is_taken(&self.right_name));
         }
-        Ok(Batch {
-            values,
-            columns: input.columns.select(&input_rows),
+        batch.keys = None;
+        batch.set(
+            &self.right_name,
+            Column::Nested(Arc::clone(&table.rows), right_positions),
+        );
+        Ok(Mapped {
+            values: batch.into_rows().collect(),
+            positions: left_rows,
+            count,
         })
     }
 }

@@ -21,6 +21,23 @@ const MATCHABLE_TAG: u8 = 0;
 pub(super) const LEFT_ONLY_TAG: u8 = 1;
 pub(super) const RIGHT_ONLY_TAG: u8 = 2;
 
+/// Returns the two sides' keys such that a part is compared by its spelling on both sides if it is on
+/// either.
+pub(super) fn with_common_rules(
+    left: &[Expression],
+    right: &[Expression],
+) -> (Vec<Expression>, Vec<Expression>) {
+    let paired_with = |part: &Expression, other: &Expression| {
+        let mut part = part.clone();
+        part.is_paired_with_string = other.key_rule(false) == KeyRule::BySpelling;
+        part
+    };
+    left.iter()
+        .zip(right)
+        .map(|(left, right)| (paired_with(left, right), paired_with(right, left)))
+        .unzip()
+}
+
 /// The columns of a key's parts, for some rows.
 pub(super) struct KeyColumns<'a> {
     rows: &'a Selection<'a>,

@@ -17,7 +17,7 @@ use crate::errors::invalid_job;
 use crate::expression::Expression;
 use crate::rows::{PlainInput, Rows, WindowStatus, to_table};
 use crate::value::Value;
-use keys::{LEFT_ONLY_TAG, RIGHT_ONLY_TAG, check_spellings, key_rows};
+use keys::{LEFT_ONLY_TAG, RIGHT_ONLY_TAG, check_spellings, key_rows, with_common_rules};
 
 /// The size of the largest files whose rows a join copies to every worker.
 const MAX_BROADCAST_BYTES: u64 = 64 << 20;
@@ -96,14 +96,15 @@ impl Transform for Join {
                     .help("give both of them one field for each part of the key"),
             );
         }
+        let (left_on, right_on) = with_common_rules(&self.on, right_on);
         let right_name = self.with.clone();
         let mut schema = left.schema.clone();
         schema.try_add(&right_name, right.schema.clone())?;
 
         if context.may_hold_tables && self.can_broadcast(&left, &right) {
             let lookup = broadcast::Lookup {
-                left_on: self.on.clone(),
-                right_on: right_on.clone(),
+                left_on,
+                right_on,
                 right_name,
                 keeps_only_latest: matches!(self.rule, JoinRule::Latest),
                 keeps_unmatched: self.keep_unmatched,
@@ -141,8 +142,8 @@ impl Transform for Join {
             _ => WindowStatus::RemovedByJoin,
         };
 
-        let left = key_rows(left.table, self.on.clone(), LEFT_ONLY_TAG);
-        let right = key_rows(right.table, right_on.clone(), RIGHT_ONLY_TAG);
+        let left = key_rows(left.table, left_on, LEFT_ONLY_TAG);
+        let right = key_rows(right.table, right_on, RIGHT_ONLY_TAG);
         let join = left.join(right);
         // Completes the join as a left outer join or an inner join. This is a macro because the
         // rules give builders of different types.

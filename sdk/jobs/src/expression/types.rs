@@ -1,0 +1,112 @@
+//! Infers the [type](crate::field_types) of an expression's values from the types of the fields that
+//! it reads. The result is `None` if the type depends on the data.
+
+use arrow_schema::{DataType, FieldRef};
+use cel::common::ast::operators as names;
+
+use super::functions::TEXT_FUNCTIONS;
+use super::operators::{Operator, TextHint};
+use super::tree::Node;
+use crate::field_types::{DEFAULT_SCALE, common_type, decimal, instant, number_from, typed};
+use crate::value::Value;
+
+/// A function that returns the type of the field at a path.
+pub(super) type FieldTypes<'a> = &'a dyn Fn(&[String]) -> Option<FieldRef>;
+
+pub(super) fn type_of(node: &Node, fields: FieldTypes<'_>) -> Option<FieldRef> {
+    let common_to = |nodes: &[Node]| {
+        nodes
+            .iter()
+            .try_fold(typed(DataType::Null), |common, node| {
+                common_type(common, type_of(node, fields)?)
+            })
+    };
+    let data_type = match node {
+        Node::Field(path) => return fields(path),
+        Node::Constant(Value::Number(number)) if number.scale() > 0 => {
+            return Some(decimal(number.scale() as i8));
+        }
+        Node::Constant(Value::Number(_)) => DataType::Int64,
+        Node::Constant(Value::Float(_)) => DataType::Float64,
+        Node::Constant(Value::Text(..)) => DataType::Utf8View,
+        Node::Constant(Value::Null) => DataType::Null,
+        Node::Constant(Value::Bool(_))
+        | Node::Has(..)
+        | Node::Logical { .. }
+        | Node::Matches(..) => DataType::Boolean,
+        Node::Conditional(operands) => return common_to(&operands[1..]),
+        Node::Coalesce(arguments) => return common_to(arguments),
+        Node::Binary(operator, hint, operands) => {
+            return type_of_operator(*operator, *hint, operands, fields);
+        }
+        Node::Call(function, arguments) => return type_of_call(function.name, arguments, fields),
+        _ => return None,
+    };
+    Some(typed(data_type))
+}
+
+fn type_of_operator(
+    operator: Operator,
+    hint: TextHint,
+    [a, b]: &[Node; 2],
+    fields: FieldTypes<'_>,
+) -> Option<FieldRef> {
+    let is_duration =
+        |node: &Node| matches!(node, Node::Call(function, _) if function.name == "duration");
+    let number =
+        |scale: fn(i8, i8) -> i8| number_from(&*type_of(a, fields)?, &*type_of(b, fields)?, scale);
+    match operator {
+        Operator::Equals | Operator::NotEquals | Operator::Order(_) | Operator::In => {
+            Some(typed(DataType::Boolean))
+        }
+        Operator::Add if hint != TextHint::None => Some(typed(DataType::Utf8View)),
+        Operator::Add | Operator::Subtract if is_duration(a) != is_duration(b) => Some(instant()),
+        Operator::Add | Operator::Subtract | Operator::Remainder => number(i8::max),
+        // The default scale is a generous guess already, so it is not doubled.
+        Operator::Multiply => number(|a, b| {
+            if a.max(b) == DEFAULT_SCALE {
+                DEFAULT_SCALE
+            } else {
+                a + b
+            }
+        }),
+        Operator::Divide => Some(typed(DataType::Float64)),
+        Operator::Index => None,
+    }
+}
+
+fn type_of_call(name: &str, arguments: &[Node], fields: FieldTypes<'_>) -> Option<FieldRef> {
+    let first = || type_of(arguments.first()?, fields);
+    let data_type = match (name, arguments) {
+        ("dyn", _) => return first(),
+        ("timestamp" | "timestamp_ms" | "parseTime", _) => return Some(instant()),
+        ("round", [_, Node::Constant(decimals)]) => {
+            return Some(decimal(decimals.number().ok()?.try_into().ok()?));
+        }
+        ("decimal", _) => {
+            let exact =
+                first().filter(|field| matches!(field.data_type(), DataType::Decimal128(..)));
+            return Some(exact.unwrap_or(decimal(DEFAULT_SCALE)));
+        }
+        ("abs" | names::NEGATE, _) => {
+            let field = first()?;
+            return number_from(&field, &field, i8::max);
+        }
+        ("double", _) => DataType::Float64,
+        ("int" | "size", _) | ("round", [_]) => DataType::Int64,
+        (
+            "bool"
+            | "isNumber"
+            | "isTime"
+            | "contains"
+            | "startsWith"
+            | "endsWith"
+            | names::LOGICAL_NOT,
+            _,
+        ) => DataType::Boolean,
+        _ if name.starts_with("get") => DataType::Int64,
+        _ if name == "string" || TEXT_FUNCTIONS.contains(&name) => DataType::Utf8View,
+        _ => return None,
+    };
+    Some(typed(data_type))
+}

@@ -1,0 +1,91 @@
+//! The Arrow types that fields are expected to have, before any row is read.
+//!
+//! Expressions do not depend on these types. They fix the columns of a Parquet output that has no
+//! rows, or whose files must agree with each other. A type is held as an Arrow field, whose name
+//! does not count.
+
+use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
+
+/// The most digits of a decimal column.
+pub(crate) const DECIMAL_DIGITS: u8 = 38;
+/// The number of decimals that a computed number gets if its operands do not say how many it needs.
+pub(crate) const DEFAULT_SCALE: i8 = 9;
+
+/// What a source knows about the types of its fields.
+#[derive(Clone, Default)]
+pub(crate) enum SourceTypes {
+    #[default]
+    Unknown,
+    /// Every field is text.
+    Text,
+    /// The source has just these fields.
+    #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
+    Listed(Fields),
+}
+
+impl SourceTypes {
+    pub(crate) fn of(&self, name: &str) -> Option<FieldRef> {
+        match self {
+            Self::Unknown => None,
+            Self::Text => Some(typed(DataType::Utf8View)),
+            Self::Listed(fields) => fields.find(name).map(|(_, field)| field.clone()),
+        }
+    }
+}
+
+pub(crate) fn typed(data_type: DataType) -> FieldRef {
+    Field::new("", data_type, true).into()
+}
+
+pub(crate) fn instant() -> FieldRef {
+    typed(DataType::Timestamp(
+        TimeUnit::Microsecond,
+        Some("UTC".into()),
+    ))
+}
+
+pub(crate) fn decimal(scale: i8) -> FieldRef {
+    typed(DataType::Decimal128(
+        DECIMAL_DIGITS,
+        scale.min(DECIMAL_DIGITS as i8),
+    ))
+}
+
+/// Returns the number of decimals that values of a type have as numbers, or `None` if they are floats
+/// or not numbers.
+pub(crate) fn scale_of(field: &Field) -> Option<i8> {
+    match field.data_type() {
+        DataType::Decimal128(_, scale) => Some(*scale),
+        DataType::Utf8View => Some(DEFAULT_SCALE),
+        other => other.is_integer().then_some(0),
+    }
+}
+
+/// Returns the type of a number that is computed from values of the given types. `scale` gives the
+/// number of its decimals from those of the operands.
+pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) -> Option<FieldRef> {
+    let is_float = |field: &Field| field.data_type().is_floating();
+    if a.data_type().is_integer() && b.data_type().is_integer() {
+        return Some(typed(DataType::Int64));
+    }
+    match (scale_of(a), scale_of(b)) {
+        (Some(a), Some(b)) => Some(decimal(scale(a, b))),
+        (a_scale, b_scale) => {
+            let are_numbers =
+                (a_scale.is_some() || is_float(a)) && (b_scale.is_some() || is_float(b));
+            are_numbers.then(|| typed(DataType::Float64))
+        }
+    }
+}
+
+/// Returns a type that holds the values of two types.
+pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
+    match (a.data_type(), b.data_type()) {
+        (DataType::Null, _) => Some(b),
+        (a_type, b_type) if a_type == b_type || b_type.is_null() => Some(a),
+        (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => {
+            number_from(&a, &b, i8::max)
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,66 @@
+//! Skips the files in those `field=value` folders that a job's first `filter` steps rule out.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::TextOptions;
+use crate::expression::Expression;
+use crate::value::row::Row;
+
+/// The test of whether a file's folders allow rows that the filters keep.
+pub(crate) struct PartitionPruning {
+    filters: Vec<Expression>,
+    options: TextOptions,
+    /// The fields that the files hold themselves. Their values win over those of folders, so a folder
+    /// of such a name rules nothing out.
+    own_fields: OnceLock<Vec<String>>,
+    /// Whether every file passes for the moment.
+    is_suspended: AtomicBool,
+}
+
+impl PartitionPruning {
+    pub(crate) fn new(filters: Vec<Expression>, options: TextOptions) -> Self {
+        Self {
+            filters,
+            options,
+            own_fields: OnceLock::new(),
+            is_suspended: AtomicBool::new(false),
+        }
+    }
+
+    /// Returns whether a file in these folders must be read.
+    pub(crate) fn keeps(&self, folders: &[(String, Option<String>)]) -> bool {
+        let is_own = |name: &String| self.own_fields.get().is_some_and(|own| own.contains(name));
+        let from_folders = folders.iter().filter(|(name, _)| !is_own(name));
+        let known: Row = from_folders
+            .map(|(name, text)| (name.as_str(), self.options.folder_value(text.as_deref())))
+            .collect();
+        known.fields.is_empty()
+            || self.is_suspended.load(Ordering::Relaxed)
+            || !self.filters.iter().any(|filter| filter.excludes(&known))
+    }
+
+    /// Calls `describe`, which looks at the source's first file. If that gives nothing, as when every
+    /// file is skipped, `describe` is called again with no file skipped.
+    pub(crate) fn describe_first_file<T>(&self, describe: impl Fn() -> Option<T>) -> Option<T> {
+        describe().or_else(|| {
+            if self.filters.is_empty() {
+                return None;
+            }
+            self.is_suspended.store(true, Ordering::Relaxed);
+            let description = describe();
+            self.is_suspended.store(false, Ordering::Relaxed);
+            description
+        })
+    }
+
+    /// Learns from the source's first file which fields the files hold themselves.
+    pub(crate) fn find_own_fields(&self, fields_of_first_file: impl Fn() -> Option<Vec<String>>) {
+        if !self.filters.is_empty() {
+            _ = self.own_fields.set(
+                self.describe_first_file(fields_of_first_file)
+                    .unwrap_or_default(),
+            );
+        }
+    }
+}
