@@ -46,6 +46,8 @@ pub use brokers::mqtt;
 pub use brokers::tcp;
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 pub use brokers::{Publication, Subscription};
+#[doc(hidden)]
+pub use csv::checks::check_csv;
 pub use csv::{Csv, CsvFormat, Locale};
 pub use files::{
     Files, MAX_RECORD_BYTES, Origin, PartitionValues, Parts, PerWindow, Watch, partition_of,

@@ -4,6 +4,7 @@
 //! every error names its column, header names match regardless of letter case and punctuation, and
 //! nested records can be written.
 
+pub(crate) mod checks;
 pub(crate) mod field;
 pub(crate) mod flatten;
 mod header;

@@ -32,6 +32,8 @@ pub use command::{Command, JobArgs, main};
 pub use context::Context;
 pub use expression::Expression;
 pub use job::JobFile;
+#[doc(hidden)]
+pub use json::checks::check_json;
 pub use reading::{Input, Item};
 pub use record::{Decimals, Record};
 pub use rows::Rows;

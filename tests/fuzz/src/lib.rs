@@ -1,6 +1,8 @@
 //! Fuzz targets for the decoders that Panewise has written. No input may make one panic, hang or
 //! allocate without bound.
 
+mod parsers;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -29,7 +31,7 @@ pub struct Target {
     pub examples: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 3] = [
+pub const TARGETS: [Target; 6] = [
     Target {
         name: "state",
         decode: decode_state,
@@ -44,6 +46,21 @@ pub const TARGETS: [Target; 3] = [
         name: "frames",
         decode: decode_frames,
         examples: frame_examples,
+    },
+    Target {
+        name: "csv",
+        decode: parsers::decode_csv,
+        examples: parsers::csv_examples,
+    },
+    Target {
+        name: "json",
+        decode: parsers::decode_json,
+        examples: parsers::json_examples,
+    },
+    Target {
+        name: "times",
+        decode: parsers::decode_time,
+        examples: parsers::time_examples,
     },
 ];
 

@@ -3,6 +3,7 @@
 //!
 //! If an object has a key twice, the last value counts, as in JavaScript and Python.
 
+pub(crate) mod checks;
 mod scanner;
 
 use std::borrow::Cow;
