@@ -59,3 +59,37 @@ fn every_stored_version_resumes() {
         assert_eq!(rows, expected, "version {version} on {runner}");
     }
 }
+
+/// The job started under revision 0 of the state, whose keys are compared by their spelling, and it
+/// failed at the row `first stop`. `unbroken.csv` is from a run of the same release that skipped both
+/// bad rows.
+#[test]
+fn a_job_keeps_the_keys_that_it_started_with() {
+    for runner in RUNNERS {
+        let folder = Folder::new();
+        let path = folder.0.path();
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/jobs/fixtures");
+        copy(&fixtures.join("spelled_keys"), path);
+        let job = fs::read_to_string(path.join("job.yaml")).unwrap();
+        let resume = |filter: &str, rate: &str| {
+            let steps = format!("  - filter: {filter}\n  - window");
+            folder.write("job.yaml", job.replace("  - window", &steps));
+            let checkpoints = ["--checkpoint-dir", "state", "--checkpoint-interval", "20ms"];
+            folder.run_on(&[&checkpoints[..], &["--runner", runner, "--var", rate]].concat())
+        };
+
+        let error = resume("price != 'first stop'", "RATE=4").unwrap_err();
+        assert!(error.contains("`second stop` is not a number"), "{error}");
+        let stored = folder.panewise(&["inspect", "state"]).unwrap();
+        assert!(!stored.contains("sales.csv, 4 records"), "{stored}");
+        resume("isNumber(price)", "RATE=1000").unwrap();
+
+        let [written, expected] = ["out.csv", "unbroken.csv"].map(|name| {
+            let text = fs::read_to_string(path.join(name)).unwrap();
+            let mut lines = Vec::from_iter(text.lines().map(String::from));
+            lines.sort();
+            lines
+        });
+        assert_eq!(written, expected, "{runner}");
+    }
+}
