@@ -1,9 +1,15 @@
 //! Job files, through the `panewise` command.
 
 mod commands;
+mod csv_input;
 mod extending;
+mod folder_columns;
 mod folders;
+mod functions;
 mod json_arrays;
+mod json_input;
+mod keys;
+mod lookups;
 mod losses;
 mod mistakes;
 mod new_files;
@@ -18,6 +24,15 @@ use tempfile::TempDir;
 
 const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 const PRINT: &str = "- write: {type: csv, path: \"-\"}";
+
+/// Returns a job that reads `content` in a format, applies `steps`, and prints CSV. `options` are
+/// further options of the `read`.
+fn job_over(format: &str, content: &str, options: &str, steps: &[&str]) -> Folder {
+    let read = format!("- read: {{type: {format}, path: in.{format}, {options}}}");
+    Folder::new()
+        .with(&format!("in.{format}"), content)
+        .job(&[&[&*read], steps, &[PRINT]].concat())
+}
 
 struct Folder(TempDir);
 
@@ -106,5 +121,14 @@ impl Folder {
             "{direct:?} {others:?}"
         );
         direct
+    }
+
+    /// Asserts that the job fails on every runner, with an error that has each of `parts`.
+    #[track_caller]
+    fn assert_fails(&self, parts: &[&str]) {
+        for runner in RUNNERS {
+            let error = self.run_on(&["--runner", runner]).unwrap_err();
+            assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+        }
     }
 }

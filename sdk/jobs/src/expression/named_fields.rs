@@ -75,16 +75,23 @@ impl FromBareName for Expression {
     }
 }
 
+/// Returns whether text is several words that are joined by hyphens.
+fn is_hyphenated_name(text: &str) -> bool {
+    let is_in_name = |letter: char| letter.is_alphanumeric() || "-_".contains(letter);
+    text.starts_with(char::is_alphabetic) && text.contains('-') && text.chars().all(is_in_name)
+}
+
 impl<T: FromBareName> NamedFields<T> {
     /// Adds the field that a bare name stands for. A path such as `shop.city` gives a field that is
-    /// named after the path's last part.
+    /// named after the path's last part. Words with hyphens, such as `net-total`, are one name.
     fn push_bare_name<E: de::Error>(&mut self, bare: Expression) -> Result<(), E> {
         // `bare_path` is set only if the expression is just a field, such as `shop.city`.
         let name = bare
             .bare_path
             .as_ref()
             .and_then(|path| path.last())
-            .cloned();
+            .cloned()
+            .or_else(|| is_hyphenated_name(&bare.text).then(|| bare.text.clone()));
         let text = bare.text.clone();
         match (name, T::from_bare_name(bare)) {
             (Some(name), Some(definition)) => self.push(name, definition),

@@ -1,0 +1,111 @@
+//! Functions that parse text, and the zones that times keep.
+
+use crate::{Folder, job_over};
+
+const BERLIN: &str = "zone: Europe/Berlin";
+
+/// Returns a job that evaluates an expression for one row, whose field `x` is `text`.
+fn evaluating(expression: &str, text: &str, options: &str) -> Folder {
+    let content = format!("id,x\na,\"{}\"\n", text.replace('"', "\"\""));
+    let select = format!("- select: {{id, y: '{expression}'}}");
+    job_over("csv", &content, options, &[&select])
+}
+
+#[track_caller]
+fn assert_values(text: &str, options: &str, cases: &[(&str, &str)]) {
+    for (expression, expected) in cases {
+        let rows = evaluating(expression, text, options).run();
+        assert_eq!(rows[1..], [format!("a,{expected}")], "{expression}");
+    }
+}
+
+#[test]
+fn capture_gives_text_a_list_or_a_map() {
+    let cases = [
+        (r#"x.capture(r"\d+")"#, "404"),
+        (r#"x.capture(r"in (\d+)ms") * 2"#, "50"),
+        (r#"x.capture(r"(\w+) (/\S+)")[1]"#, "/cart"),
+        (r#"x.capture(r"(?P<verb>\w+) (?P<path>\S+)").verb"#, "GET"),
+        (r#"x.capture("POST") == null"#, "true"),
+    ];
+    assert_values("GET /cart 404 in 25ms", "", &cases);
+    evaluating(r#"x.capture("(")"#, "a", "").assert_fails(&["the pattern is not valid"]);
+}
+
+#[test]
+fn parse_json_gives_nested_values() {
+    let cases = [
+        ("parseJson(x).tags[1]", "b"),
+        ("parseJson(x).size.width + 1", "3.5"),
+        ("parseJson(x).id", "12345678901234567890123"),
+    ];
+    let text = r#"{"tags": ["a", "b"], "size": {"width": 2.5}, "id": 12345678901234567890123}"#;
+    assert_values(text, "", &cases);
+    evaluating("parseJson(x)", "{oops", "").assert_fails(&["line 2", "not valid JSON"]);
+}
+
+#[test]
+fn parse_time_uses_the_offset_or_the_stated_zone_or_that_of_the_input() {
+    let local = r#"parseTime(x, "%y%m%d %Hh%M")"#;
+    let in_tokyo = r#"parseTime(x, "%y%m%d %Hh%M", "Asia/Tokyo")"#;
+    assert_values("260501 10h30", "", &[(local, "2026-05-01T10:30:00Z")]);
+    let cases = [
+        (local, "2026-05-01T08:30:00Z"),
+        (in_tokyo, "2026-05-01T01:30:00Z"),
+    ];
+    assert_values("260501 10h30", BERLIN, &cases);
+    let with_offset = r#"parseTime(x, "%d.%m.%Y %H:%M %z")"#;
+    let cases = [(with_offset, "2026-05-01T15:30:00Z")];
+    assert_values("01.05.2026 10:30 -0500", BERLIN, &cases);
+    evaluating(local, "May", "").assert_fails(&["line 2", "not a time in the format"]);
+    evaluating(local, "260329 02h30", BERLIN).assert_fails(&["line 2", "skip"]);
+}
+
+#[test]
+fn patterns_and_split_know_unicode() {
+    let cases = [
+        (r#"x.matches("(?i)^émile")"#, "true"),
+        (r#"x.matches(r"^\p{Lu}+.$")"#, "true"),
+        (r#"x.matches("^.{6}$")"#, "true"),
+        // As in RE2, `\d` matches only ASCII digits.
+        (r#"x.matches(r"\d")"#, "false"),
+        (r#"size(x.split(""))"#, "6"),
+        (r#"x.split("")[0]"#, "É"),
+    ];
+    assert_values("ÉMILE٣", "", &cases);
+}
+
+#[test]
+fn a_time_keeps_its_zone_through_conversion_and_addition() {
+    let cases = [
+        ("timestamp(x)", "2026-04-30T22:30:00Z"),
+        ("timestamp(x).getDate()", "1"),
+        (r#"timestamp(x).getDate("UTC")"#, "30"),
+        (r#"(x + duration("1h")).getHours()"#, "1"),
+        (r#"(duration("1h") + timestamp(x)).getHours()"#, "1"),
+        (
+            r#"formatTime(timestamp(x) - duration("10m"), "%F %R")"#,
+            "2026-05-01 00:20",
+        ),
+    ];
+    assert_values("2026-05-01 00:30", BERLIN, &cases);
+}
+
+#[test]
+fn a_time_keeps_its_zone_through_min_and_a_calendar_window() {
+    let content = "at\n2026-05-01 23:30\n2026-05-01 00:30\n2026-05-02 00:10\n";
+    let steps = [
+        "- window: {calendar: {unit: day, zone: Europe/Berlin}}",
+        "- combine: {fields: {first: {min: at}, last: {max: timestamp(at)}}}",
+        r#"- select: {day: 'formatTime(window_start, "%F")', first: 'formatTime(first, "%R")', last: last.getHours()}"#,
+    ];
+    let options = format!("{BERLIN}, event_time: at");
+    assert_eq!(
+        job_over("csv", content, &options, &steps).run(),
+        [
+            "day,first,last",
+            "2026-05-01,00:30,23",
+            "2026-05-02,00:10,0"
+        ]
+    );
+}
