@@ -42,6 +42,14 @@ pub fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
+/// Runs SQL in a folder, and returns a line for each row.
+pub fn duckdb(folder: impl AsRef<Path>, sql: &str) -> String {
+    let program = "import duckdb, sys\nduckdb.execute(\"SET TimeZone = 'UTC'\")\n\
+                   for row in duckdb.execute(sys.argv[1]).fetchall(): print(*row, sep=' | ')";
+    let mut python = Command::new("python3");
+    output(python.current_dir(folder).args(["-c", program, sql]))
+}
+
 pub fn servers(args: &[&str]) -> String {
     output(Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("servers")).args(args))
 }

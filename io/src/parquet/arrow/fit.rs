@@ -74,8 +74,19 @@ impl Fitter<'_> {
     fn convert<'v>(&self, value: Scalar<'v>) -> Result<Cell<'v>, Cause> {
         let value = match (self.column.data_type(), value) {
             (DataType::Utf8View, _) => return Ok(Cell::Text(value.text().ok_or(WRONG_TYPE)?)),
-            // Text is stored as it is in a binary column, which older writers use for text.
-            (DataType::BinaryView, Scalar::Text(text)) => Scalar::Bytes(text.as_bytes()),
+            (DataType::BinaryView, Scalar::Text("")) if self.column.is_nullable() => {
+                return Ok(Cell::Null);
+            }
+            // Other text than that of bytes is stored as it is, because older writers use binary
+            // columns for text.
+            (DataType::BinaryView, Scalar::Text(text)) => {
+                let bytes = text
+                    .strip_prefix("\\x")
+                    .and_then(|digits| hex::decode(digits).ok());
+                return Ok(Cell::Bytes(
+                    bytes.map_or(text.as_bytes().into(), Cow::Owned),
+                ));
+            }
             (_, Scalar::Text(text)) if text.trim().is_empty() => return Ok(Cell::Null),
             (_, Scalar::Text(text)) => Scalar::Text(text.trim()),
             _ => value,
@@ -221,6 +232,12 @@ impl Fitter<'_> {
             Scalar::Timestamp(nanos, None) => (nanos, false),
             Scalar::Timestamp(nanos, Some("UTC" | "Z" | "+00:00")) => (nanos, true),
             Scalar::Timestamp(nanos, Some(zone)) => (nanos + offset_nanos(zone, nanos)?, false),
+            // The parser of times refuses a year before 1000 in a date without a time of day.
+            Scalar::Text(text)
+                if matches!(text.as_bytes(), [b'0', _, _, _, b'-', _, _, b'-', _, _]) =>
+            {
+                (self.parse_time(&format!("{text}T00:00:00Z"), false)?, false)
+            }
             Scalar::Text(text) => {
                 let nanos = self.parse_time(text, false)?;
                 // An offset can put the time on another day than the one that is written.

@@ -121,8 +121,8 @@ fn a_window_beyond_the_year_9999_has_its_time() {
     );
 }
 
-/// Runs a job file that reads one row of a German CSV file.
-fn load(steps: &[&str]) -> panewise::Result<()> {
+/// Runs a job file that reads one row of a German CSV file. Returns the job's folder.
+fn load(steps: &[&str]) -> panewise::Result<TempDir> {
     let folder = TempDir::new().unwrap();
     fs::write(
         folder.path().join("in.csv"),
@@ -132,7 +132,7 @@ fn load(steps: &[&str]) -> panewise::Result<()> {
     let read = "read: {type: csv, path: in.csv, dates: day_first, zone: Europe/Berlin, decimal_comma: true, event_time: at}";
     spawn_job_file(&folder, &[&[read], steps].concat())?
         .wait()
-        .map(drop)
+        .map(|_| folder)
 }
 
 fn to_table(name: &str, options: &str) -> String {
@@ -142,21 +142,23 @@ fn to_table(name: &str, options: &str) -> String {
     )
 }
 
-fn to_parquet(column: &str) -> String {
-    format!(
+/// Writes the field `x` of the German row to a Parquet column, and returns the column's text.
+fn load_parquet(select: &str, column: &str) -> String {
+    let write = format!(
         "write: {{type: parquet, path: out.parquet, schema: 'message row {{ required {column}; }}'}}"
-    )
+    );
+    let folder = load(&[select, &write]).unwrap();
+    duckdb(&folder, "SELECT x::VARCHAR FROM 'out.parquet'")
 }
 
 #[test]
 fn text_in_a_locale_reaches_a_typed_column_with_its_meaning() {
     let _servers = shared();
-    for (field, sql_type, parquet_type, setting, converted, stored) in [
+    for (field, sql_type, parquet_type, converted, stored) in [
         (
             "day",
             "date",
             "int32 x (DATE)",
-            "`dates`",
             "formatTime(day, \"%Y-%m-%d\")",
             "2013-04-03",
         ),
@@ -164,15 +166,13 @@ fn text_in_a_locale_reaches_a_typed_column_with_its_meaning() {
             "at",
             "timestamptz",
             "int64 x (TIMESTAMP(MICROS,true))",
-            "`zone`",
             "timestamp(at)",
             "2013-04-03 08:00:00+00",
         ),
         (
             "price",
             "numeric",
-            "int64 x (DECIMAL(12,3))",
-            "`decimal_comma`",
+            "int64 x (DECIMAL(12,0))",
             "decimal(price)",
             "1234",
         ),
@@ -182,8 +182,9 @@ fn text_in_a_locale_reaches_a_typed_column_with_its_meaning() {
             format!("select: {{x: {field}}}"),
             format!("select: {{x: '{converted}'}}"),
         );
-        assert_fails(setting, || load(&[&as_read, &to_parquet(parquet_type)]));
-        load(&[&as_converted, &to_parquet(parquet_type)]).unwrap();
+        for select in [&as_read, &as_converted] {
+            assert_eq!(load_parquet(select, parquet_type), stored);
+        }
         load(&[&as_read, &to_table(&name, "")]).unwrap();
         load(&[&as_converted, &to_table(&name, "")]).unwrap();
         assert_eq!(
@@ -207,11 +208,11 @@ fn text_in_a_locale_reaches_a_typed_column_with_its_meaning() {
 #[test]
 fn a_local_day_is_not_stored_as_the_day_before() {
     let _servers = shared();
-    for write in [to_table(&table("x date"), ""), to_parquet("int32 x (DATE)")] {
-        assert_fails("depends on a time zone", || {
-            load(&["select: {x: timestamp(day)}", &write])
-        });
-    }
+    let select = "select: {x: timestamp(day)}";
+    assert_eq!(load_parquet(select, "int32 x (DATE)"), "2013-04-03");
+    assert_fails("depends on a time zone", || {
+        load(&[select, &to_table(&table("x date"), "")])
+    });
     let hours = to_table(
         &table("day text, window_start date, n int, PRIMARY KEY (day, window_start)"),
         ", upserts: true",

@@ -11,6 +11,7 @@ use panewise::prelude::*;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::parquet::ParquetFile;
 use super::values::{Case, Kind, Row};
 use crate::avro::{avro_topic, encode, fastavro};
 use crate::support::*;
@@ -25,7 +26,7 @@ pub struct Format {
     pub create: fn(&Path) -> Box<dyn Store>,
 }
 
-pub static FORMATS: [Format; 5] = [
+pub static FORMATS: [Format; 6] = [
     Format {
         name: "PostgreSQL",
         has_kind: |_| true,
@@ -57,6 +58,12 @@ pub static FORMATS: [Format; 5] = [
         holds: is_finite,
         create: |folder| Box::new(JsonFile(folder.join("rows.jsonl"))),
     },
+    Format {
+        name: "Parquet",
+        has_kind: |_| true,
+        holds: |case| case.kind != Kind::Decimal || case.digit_count() <= 38,
+        create: |folder| Box::new(ParquetFile(folder.into())),
+    },
 ];
 
 /// A table, a topic or a file.
@@ -79,7 +86,7 @@ fn is_finite(case: &Case) -> bool {
 }
 
 /// Formats a case as a JSON object. `is_bare` says which kinds are not put in quotes.
-fn to_json(case: &Case, is_bare: fn(Kind) -> bool) -> String {
+pub fn to_json(case: &Case, is_bare: fn(Kind) -> bool) -> String {
     let fields = Kind::ALL.map(|kind| match case.value(kind) {
         Some(text) if is_bare(kind) => format!(r#""{}":{text}"#, kind.column()),
         text => format!(r#""{}":{}"#, kind.column(), json!(text)),
@@ -95,7 +102,7 @@ fn to_typed_json(case: &Case) -> String {
 }
 
 /// Reads a JSON object, and keeps the text of its numbers.
-fn from_json(json: &str) -> Row {
+pub fn from_json(json: &str) -> Row {
     let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).unwrap();
     let text = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| Some(json.into()));
     let fields = fields.into_iter();

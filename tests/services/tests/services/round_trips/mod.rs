@@ -2,6 +2,7 @@
 //! refused where [`may_refuse`] says so. Set `SEED` to try other values.
 
 mod formats;
+mod parquet;
 mod values;
 
 use panewise::prelude::*;
@@ -16,7 +17,7 @@ fn may_refuse(case: &Case, from: &Format, to: &Format) -> bool {
     // CSV has a list as JSON text, which the job would have to parse.
     let is_unparsed_list = case.kind == Kind::List
         && from.name == "CSV"
-        && matches!(to.name, "PostgreSQL" | "Kafka with Avro");
+        && matches!(to.name, "PostgreSQL" | "Kafka with Avro" | "Parquet");
     is_unparsed_list || !(to.holds)(case)
 }
 

@@ -1,0 +1,196 @@
+//! Job files that read and write Parquet, on each local runner.
+
+use std::fs;
+
+use panewise::prelude::*;
+use panewise_jobs::JobFile;
+use tempfile::TempDir;
+
+use crate::{assert_contains, duckdb};
+
+const WRITE: &str = "write: {type: parquet, path: out.parquet}";
+const READ: &str = "read: {type: parquet, path: in.parquet}";
+
+fn folder_with(name: &str, content: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join(name), content).unwrap();
+    folder
+}
+
+fn parquet_of(query: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    duckdb(&folder, &format!("COPY ({query}) TO 'in.parquet'"));
+    folder
+}
+
+/// Runs the steps, and writes Parquet without a schema.
+fn run(folder: &TempDir, steps: &[&str], query: &str) -> Result<String, String> {
+    let job = format!("steps:\n- {}\n- {WRITE}", steps.join("\n- "));
+    run_job(folder, &job, query)
+}
+
+/// Returns the result of `query`, in which `t` is the job's output, or else the job's error. All
+/// runners must agree.
+fn run_job(folder: &TempDir, job: &str, query: &str) -> Result<String, String> {
+    let path = folder.path().join("job.yaml");
+    fs::write(&path, job).unwrap();
+    let runners = ["direct", "microbatch", "streaming"];
+    let [first, others @ ..] = runners.map(|runner| {
+        _ = fs::remove_file(folder.path().join("out.parquet"));
+        JobFile::read(&path, &[])
+            .and_then(|job| job.pipeline())
+            .and_then(|pipeline| pipeline.run(&RunOptions::default().with_runner(runner)))
+            .map_err(|error| error.to_string())?;
+        let view = "CREATE VIEW t AS FROM 'out.parquet'";
+        Ok(duckdb(folder, &format!("{view}; {query}")))
+    });
+    assert_eq!(others, [first.clone(), first.clone()]);
+    first
+}
+
+/// Returns the output's column types on one line, and then its sorted rows.
+#[track_caller]
+fn types_and_rows(folder: &TempDir, steps: &[&str]) -> Vec<String> {
+    let query = "(SELECT DISTINCT typeof(COLUMNS(*)) FROM t) \
+                 UNION ALL (SELECT COLUMNS(*)::VARCHAR FROM t ORDER BY ALL)";
+    let printed = run(folder, steps, query).unwrap();
+    printed.lines().map(String::from).collect()
+}
+
+#[test]
+fn text_from_csv_stays_text_unless_it_is_converted() {
+    let content = "zip,price,at\n007,1.50,2026-05-01 12:00\n120,,\n";
+    let steps = [
+        "read: {type: csv, path: in.csv, zone: Europe/Berlin}",
+        "select: {zip, n: int(zip), price: decimal(price), at: timestamp(at), low: int(zip) < 9}",
+    ];
+    assert_eq!(
+        types_and_rows(&folder_with("in.csv", content), &steps),
+        [
+            "VARCHAR | BIGINT | DECIMAL(38,2) | TIMESTAMP WITH TIME ZONE | BOOLEAN",
+            "007 | 7 | 1.50 | 2026-05-01 10:00:00+00 | true",
+            "120 | 120 | None | None | false",
+        ]
+    );
+}
+
+#[test]
+fn json_gives_its_types_and_all_of_its_fields() {
+    let content = r#"{"id":1,"x":2,"tags":["a","b"],"size":{"w":3}}
+{"id":2,"x":0.5,"tags":[],"ok":true}"#;
+    let read = "read: {type: jsonl, path: in.jsonl}";
+    assert_eq!(
+        types_and_rows(&folder_with("in.jsonl", content), &[read]),
+        [
+            "BIGINT | DOUBLE | VARCHAR[] | STRUCT(w BIGINT) | BOOLEAN",
+            "1 | 2.0 | [a, b] | {'w': 3} | None",
+            "2 | 0.5 | [] | None | true",
+        ]
+    );
+}
+
+#[test]
+fn a_late_row_of_json_widens_its_column() {
+    let content = "{\"x\":1,\"note\":null}\n".repeat(30_000) + "{\"x\":0.5,\"note\":\"a\"}\n";
+    let folder = folder_with("in.jsonl", &content);
+    let read = "read: {type: jsonl, path: in.jsonl}";
+    let totals = run(&folder, &[read], "SELECT sum(x)::DOUBLE, max(note) FROM t");
+    assert_eq!(totals.unwrap(), "30000.5 | a");
+}
+
+#[test]
+fn columns_from_parquet_keep_their_types_and_values() {
+    let folder = parquet_of(
+        "SELECT i::INT AS id, i::UTINYINT AS small, (i / 4)::FLOAT AS part, \
+         (i / 4)::DECIMAL(9, 2) AS price, DATE '2026-05-01' + i::INT AS day, \
+         TIME '10:00:00.5' AS clock, TIMESTAMP '2026-05-01 10:00' AS wall, \
+         TIMESTAMPTZ '2026-05-01 10:00Z' AS instant, uuid() AS code, '\\xFF'::BLOB AS bytes, \
+         [i, NULL] AS list, {a: i, b: 'x'} AS pair, MAP {'k': i} AS lookup FROM range(5) r(i)",
+    );
+    let copied = types_and_rows(&folder, &[READ, "filter: id != 2"]);
+    let expected = duckdb(
+        &folder,
+        "CREATE VIEW t AS FROM 'in.parquet' WHERE id != 2; \
+         (SELECT DISTINCT typeof(COLUMNS(*)) FROM t) \
+         UNION ALL (SELECT COLUMNS(*)::VARCHAR FROM t ORDER BY ALL)",
+    );
+    assert_eq!(copied.join("\n"), expected);
+}
+
+#[test]
+fn the_results_of_a_combine_have_types() {
+    let folder = parquet_of(
+        "SELECT DATE '2026-05-01' + (i // 2)::INT AS day, (i + 0.25)::DECIMAL(9, 2) AS price, \
+         TIMESTAMPTZ '2026-05-01 10:00Z' + to_hours(i) AS sold FROM range(3) r(i)",
+    );
+    let combine = "combine: {by: day, fields: {count, total: {sum: price}, first: {min: sold}}}";
+    assert_eq!(
+        types_and_rows(&folder, &[READ, combine]),
+        [
+            "DATE | BIGINT | DECIMAL(38,2) | TIMESTAMP WITH TIME ZONE",
+            "2026-05-01 | 2 | 1.50 | 2026-05-01 10:00:00+00",
+            "2026-05-02 | 1 | 2.25 | 2026-05-01 12:00:00+00",
+        ]
+    );
+}
+
+#[test]
+fn missing_applies_to_text_and_numbers() {
+    let folder = parquet_of("FROM (VALUES ('4', 1), ('NA', -999), ('8', 2)) v(text, number)");
+    let read = "read: {type: parquet, path: in.parquet, missing: [NA, -999]}";
+    let sums = "combine: {fields: {text: {sum: text}, number: {sum: number}}}";
+    assert_eq!(run(&folder, &[read, sums], "FROM t").unwrap(), "12 | 3");
+    let error = run(&folder, &[READ, sums], "FROM t").unwrap_err();
+    assert_contains(&error, "in.parquet, row 2");
+    assert_contains(&error, "`missing");
+}
+
+#[test]
+fn a_folder_gives_a_column_and_is_not_opened_if_a_filter_excludes_it() {
+    let folder = TempDir::new().unwrap();
+    duckdb(
+        &folder,
+        "COPY (FROM (VALUES (1, 2025, 'north'), (2, 2026, 'a/b'), (4, 2026, NULL)) v(n, year, shop)) \
+         TO 'in' (FORMAT parquet, PARTITION_BY (year, shop))",
+    );
+    let damaged = folder.path().join("in/year=2019/shop=north");
+    fs::create_dir_all(&damaged).unwrap();
+    fs::write(damaged.join("data_0.parquet"), "damaged").unwrap();
+    let read = "read: {type: parquet, path: 'in/*/*/*.parquet'}";
+    let rows = run(&folder, &[read, "filter: year > 2025"], "FROM t ORDER BY n");
+    assert_eq!(rows.unwrap(), "2 | 2026 | a/b\n4 | 2026 | None");
+    assert_contains(run(&folder, &[read], "FROM t").unwrap_err(), "year=2019");
+}
+
+#[test]
+fn a_calendar_day_in_a_date_column_is_the_local_day() {
+    let folder = folder_with("in.csv", "at\n2026-05-01 00:30\n2026-05-01 23:30\n");
+    let job = "steps:
+- read: {type: csv, path: in.csv, zone: Europe/Berlin, event_time: at}
+- window: {calendar: {unit: day, zone: Europe/Berlin}}
+- combine: {fields: {count}}
+- select: {day: window_start, count}
+- write:
+    type: parquet
+    path: out.parquet
+    schema: 'message row { required int32 day (DATE); required int64 count; }'";
+    let days = run_job(&folder, job, "FROM t");
+    assert_eq!(days.unwrap(), "2026-05-01 | 2");
+}
+
+#[test]
+fn infinities_are_compared_but_not_added() {
+    let folder = parquet_of("SELECT unnest(['inf', '-inf', '2.5'])::DOUBLE AS x");
+    let extremes = "combine: {fields: {least: {min: x}, most: {max: x}}}";
+    assert_eq!(
+        run(&folder, &[READ, extremes], "FROM t").unwrap(),
+        "-inf | inf"
+    );
+    let steps = [
+        READ,
+        "filter: x > 0",
+        "combine: {fields: {count, x: {sum: x}}}",
+    ];
+    let error = run(&folder, &steps, "FROM t").unwrap_err();
+    assert_contains(error, "row 1: `inf` is not a finite number");
+}
