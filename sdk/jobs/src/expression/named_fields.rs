@@ -91,7 +91,7 @@ impl<T: FromBareName> NamedFields<T> {
             .as_ref()
             .and_then(|path| path.last())
             .cloned()
-            .or_else(|| is_hyphenated_name(&bare.text).then(|| bare.text.clone()));
+            .or_else(|| is_hyphenated_name(&bare.text).then(|| bare.text.to_string()));
         let text = bare.text.clone();
         match (name, T::from_bare_name(bare)) {
             (Some(name), Some(definition)) => self.push(name, definition),
