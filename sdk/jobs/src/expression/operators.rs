@@ -343,7 +343,7 @@ fn arithmetic(
         Some(result) => return Ok(result),
         None if b.float() == Ok(0.0) => format!("{} is divided by zero", a.quoted()),
         None => format!(
-            "the result of {} and {} has over 28 digits",
+            "the result of {} and {} is too large",
             a.quoted(),
             b.quoted()
         ),

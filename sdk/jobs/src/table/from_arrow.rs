@@ -87,6 +87,10 @@ fn counts(array: &dyn Array) -> Int64Array {
 }
 
 /// Returns one of the [`counts`] of an array.
+#[allow(
+    clippy::useless_conversion,
+    reason = "some temporal types have 32 bits"
+)]
 fn count_at(array: &dyn Array, row: usize) -> i64 {
     match array.data_type() {
         DataType::Duration(_) => counts(array).value(row),

@@ -71,7 +71,7 @@ impl Converted {
         converted
     }
 
-    fn to_be_cast(mut self, data_type: DataType) -> Self {
+    fn with_wanted_type(mut self, data_type: DataType) -> Self {
         self.wanted.set_data_type(data_type);
         self
     }
@@ -148,7 +148,7 @@ impl ArrowTarget {
             .max()
             .unwrap_or_default();
         let decimal = DataType::Decimal128(DECIMAL_DIGITS, scale.min(DECIMAL_DIGITS.into()) as i8);
-        Some(Converted::new(name, StringViewArray::from_iter(texts)).to_be_cast(decimal))
+        Some(Converted::new(name, StringViewArray::from_iter(texts)).with_wanted_type(decimal))
     }
 
     /// Converts text of one type and locale.
@@ -181,18 +181,18 @@ impl ArrowTarget {
         };
         let mut converted = Converted::text(name, texts.into(), locale);
         Some(match text_type {
-            TextType::Date => converted.to_be_cast(DataType::Date32),
-            TextType::TimeOfDay => converted.to_be_cast(DataType::Time64(unit)),
-            TextType::LocalDateTime => converted.to_be_cast(DataType::Timestamp(unit, None)),
+            TextType::Date => converted.with_wanted_type(DataType::Date32),
+            TextType::TimeOfDay => converted.with_wanted_type(DataType::Time64(unit)),
+            TextType::LocalDateTime => converted.with_wanted_type(DataType::Timestamp(unit, None)),
             TextType::Instant => {
-                converted.to_be_cast(DataType::Timestamp(unit, Some("UTC".into())))
+                converted.with_wanted_type(DataType::Timestamp(unit, Some("UTC".into())))
             }
             TextType::Uuid => {
                 let metadata = [("ARROW:extension:name".to_owned(), UUID_EXTENSION.to_owned())];
                 converted
                     .wanted
                     .set_metadata(std::collections::HashMap::from(metadata));
-                converted.to_be_cast(DataType::FixedSizeBinary(16))
+                converted.with_wanted_type(DataType::FixedSizeBinary(16))
             }
             _ => converted,
         })
@@ -212,7 +212,7 @@ impl ArrowTarget {
             OffsetBuffer::from_lengths(lists.iter().map(|items| items.map_or(0, <[Value]>::len)));
         let nulls = nulls_unless(lists.len(), |row| lists[row].is_some());
         let array = ListArray::try_new(items.field.into(), offsets, items.array, nulls).ok()?;
-        Some(Converted::new(name, array).to_be_cast(DataType::List(items.wanted.into())))
+        Some(Converted::new(name, array).with_wanted_type(DataType::List(items.wanted.into())))
     }
 
     /// Converts each field that any of the rows has. A missing row is null in each field.
@@ -256,7 +256,7 @@ impl ArrowTarget {
         let nulls = nulls_unless(rows.len(), |row| rows[row].is_some());
         let array =
             StructArray::try_new_with_length(fields.into(), arrays, nulls, rows.len()).ok()?;
-        Some(Converted::new(name, array).to_be_cast(wanted))
+        Some(Converted::new(name, array).with_wanted_type(wanted))
     }
 
     /// Converts values. Returns `None` if no one type holds all of them.

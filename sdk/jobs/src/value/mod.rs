@@ -185,7 +185,7 @@ impl Value {
             .contains(&&*text.trim().to_lowercase())
         {
             "; if it stands for a missing value, list it in the `missing` option of the `read`"
-        } else if text.parse::<f64>().is_ok() {
+        } else if text.parse::<f64>().is_ok() && has_digit(&text) {
             " that fits in 28 digits"
         } else {
             ""

@@ -157,6 +157,8 @@ where
                 batch.columns.windows.push(slice);
                 if batch.values.len() == size {
                     batches.push(std::mem::take(&mut batch));
+                    batch.values.reserve(size);
+                    batch.columns.windows.reserve(size);
                 }
             }
         }

@@ -41,17 +41,24 @@ impl<'a> Inputs<'a> {
         })
     }
 
+    /// Returns a row's key if that is one text, which is its own group key and needs no typed key.
+    #[inline]
+    pub(super) fn plain_key(&self, row: usize) -> Option<&str> {
+        let [Column::Text(texts, locale)] = &self.key_parts[..] else {
+            return None;
+        };
+        let text = texts.value(row);
+        let is_plain = texts.is_valid(row)
+            && !text.is_empty()
+            && is_plain_key(text)
+            && *locale == Locale::default();
+        (is_plain && !self.combiner.needs_one_spelling()).then_some(text)
+    }
+
     /// Returns the key of a row.
     #[inline]
     pub(super) fn key(&self, row: usize) -> Result<RowKey> {
-        if let [Column::Text(texts, locale)] = &self.key_parts[..]
-            && *locale == Locale::default()
-            && texts.is_valid(row)
-            && let text = texts.value(row)
-            && !text.is_empty()
-            && is_plain_key(text)
-            && !self.combiner.needs_one_spelling()
-        {
+        if let Some(text) = self.plain_key(row) {
             return Ok(RowKey {
                 group_key: text.into(),
                 typed_key: None,

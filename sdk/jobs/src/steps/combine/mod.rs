@@ -3,6 +3,7 @@
 mod aggregate;
 mod combiner;
 mod inputs;
+mod key_codes;
 mod partials;
 mod sum;
 
@@ -105,8 +106,9 @@ impl Output {
         let part_count = self.combiner.by.len();
         let aggregate_count = self.combiner.fields.len();
         let mut keys = Vec::with_capacity(len);
-        let mut parts = vec![Vec::with_capacity(len); part_count];
-        let mut results = vec![Vec::with_capacity(len); aggregate_count];
+        let empty_columns = |count| Vec::from_iter((0..count).map(|_| Vec::with_capacity(len)));
+        let mut parts = empty_columns(part_count);
+        let mut results = empty_columns(aggregate_count);
         for (group_key, mut values) in panes.values {
             let typed_key = if values.len() > aggregate_count {
                 values.pop()

@@ -1,156 +1,55 @@
 //! Aggregates a worker's rows by column before the shuffle.
 //!
-//! Each row's key is reduced to a *code* of 128 bits, which is equal for two rows only if their keys
-//! are. Rows are grouped by slice (a stretch of event time) and code, and only the first row of a
-//! group has its real key computed. Equal keys may have different codes, as 1.5 and 1.50 do, and the
-//! grouping then merges their accumulators.
+//! Rows are grouped by slice (a stretch of event time) and by the [code](super::key_codes) of their
+//! key. Only the first row of a group has its real key computed. If two codes stand for one key, the
+//! grouping later merges their accumulators.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use arrow_array::Array;
-use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use panewise::Result;
 use panewise::combine::PartialAggregates;
-use panewise::io::Locale;
 use panewise::prelude::CombineFn;
 
 use super::aggregate::{Accumulator, Aggregate};
 use super::combiner::{Combiner, GroupAccumulator};
 use super::inputs::Inputs;
-use crate::table::column::MAX_INLINE_BYTES;
+use super::key_codes::{KeyCodes, VALUE_ENTRY_BYTES, inline_text, is_inline_text};
 use crate::table::{Column, Selection, TableRow};
 use crate::value::Value;
 
-// The lowest byte of a code is the length of inline text, or else one of these tags.
-const NULL_CODE: u128 = 13;
-const INTEGER_TAG: u128 = 14;
-const NUMBERED_TAG: u128 = 15;
+/// The position of a group that has not been found.
+const NO_GROUP: u32 = u32::MAX;
 
-/// The position of a group that has not been added yet.
-const NEW_GROUP: u32 = u32::MAX;
-
-/// The estimated size of an entry in a table of values.
-const VALUE_ENTRY_BYTES: usize = 64;
-
-/// The numbers that stand for keys which do not fit in a code.
-#[derive(Default)]
-struct KeyCodes {
-    locales: Vec<Locale>,
-    /// Long text, with its locale's position in `locales`.
-    texts: Vec<HashMap<Box<str>, u64>>,
-    values: HashMap<Value, u64>,
-    /// The codes of a key's earlier parts and of its next part.
-    pairs: HashMap<(u128, u128), u64>,
-    count: u64,
-    bytes: usize,
+/// The code and the accumulator of one key, which together fill one cache line.
+#[repr(align(64))]
+struct Group {
+    code: u128,
+    accumulator: GroupAccumulator,
 }
 
-impl KeyCodes {
-    /// Returns the code for `known`, or else gives out a new number and passes it to `insert`.
-    #[inline]
-    fn numbered(known: Option<u64>, count: &mut u64, insert: impl FnOnce(u64)) -> u128 {
-        let number = known.unwrap_or_else(|| {
-            *count += 1;
-            insert(*count);
-            *count
-        });
-        u128::from(number) << 64 | NUMBERED_TAG
-    }
-
-    /// Returns the code of each of a column's `len` values.
-    fn of_column(&mut self, column: &Column, len: usize) -> Vec<u128> {
-        let count_before = self.count;
-        let codes = match column {
-            Column::Text(texts, locale) => {
-                let position = self
-                    .locales
-                    .iter()
-                    .position(|other| other == locale)
-                    .unwrap_or_else(|| {
-                        self.locales.push(*locale);
-                        self.texts.push(HashMap::default());
-                        self.locales.len() - 1
-                    });
-                let known = &mut self.texts[position];
-                let code = |(row, &view): (usize, &u128)| {
-                    if texts.is_null(row) {
-                        return NULL_CODE;
-                    }
-                    if view as u32 as usize <= MAX_INLINE_BYTES {
-                        return view | (position as u128) << 8;
-                    }
-                    let text = texts.value(row);
-                    Self::numbered(known.get(text).copied(), &mut self.count, |number| {
-                        self.bytes += text.len();
-                        known.insert(text.into(), number);
-                    })
-                };
-                texts.views().iter().enumerate().map(code).collect()
-            }
-            Column::Integers(integers) => integers
-                .iter()
-                .map(|integer| integer.map_or(NULL_CODE, integer_code))
-                .collect(),
-            _ => (0..len)
-                .map(|row| self.of_value(column.value(row)))
-                .collect(),
-        };
-        self.bytes += (self.count - count_before) as usize * VALUE_ENTRY_BYTES;
-        codes
-    }
-
-    fn of_value(&mut self, value: Value) -> u128 {
-        if let Value::Number(number) = &value
-            && number.scale() == 0
-            && let Ok(integer) = i64::try_from(number.mantissa())
-        {
-            return integer_code(integer);
-        }
-        Self::numbered(
-            self.values.get(&value).copied(),
-            &mut self.count,
-            |number| _ = self.values.insert(value, number),
-        )
-    }
-
-    /// Returns the code of each row's key, which has a column for each part.
-    fn of_keys(&mut self, parts: &[Column], len: usize) -> Vec<u128> {
-        let Some((first, others)) = parts.split_first() else {
-            return vec![NULL_CODE; len];
-        };
-        let mut codes = self.of_column(first, len);
-        for part in others {
-            for (code, next) in codes.iter_mut().zip(self.of_column(part, len)) {
-                let pair = (*code, next);
-                *code = Self::numbered(self.pairs.get(&pair).copied(), &mut self.count, |number| {
-                    self.bytes += VALUE_ENTRY_BYTES;
-                    self.pairs.insert(pair, number);
-                });
-            }
-        }
-        codes
-    }
-}
-
-fn integer_code(integer: i64) -> u128 {
-    u128::from(integer.cast_unsigned()) << 64 | INTEGER_TAG
-}
-
-/// An entry of a slice's hash table. The code is held in two halves, which need less alignment.
+/// An entry of a slice's hash table. It is small, so that the table stays in the CPU's cache.
 struct GroupIndex {
-    code: [u64; 2],
+    hash: u32,
     group: u32,
+}
+
+/// Spreads a short hash over the 64 bits that the hash table uses.
+#[inline]
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
 }
 
 /// The groups of one slice.
 #[derive(Default)]
 struct Slice {
     indexes: HashTable<GroupIndex>,
-    keys: Vec<Value>,
-    accumulators: Vec<GroupAccumulator>,
+    groups: Vec<Group>,
+    /// The positions and keys of the groups whose key is not just the text in their code, in order.
+    other_keys: Vec<(usize, Value)>,
     bytes: usize,
 }
 
@@ -177,55 +76,80 @@ impl Partials {
 
     /// Returns the position of each row's group within the row's slice, and adds the new groups.
     fn find_groups(&mut self, inputs: &Inputs<'_>, slices: &[u32]) -> Result<Vec<u32>> {
-        let group_bytes = size_of::<(GroupIndex, Value, GroupAccumulator)>()
-            + self.combiner.fields.len().saturating_sub(1) * size_of::<Accumulator>();
         let codes = self.codes.of_keys(&inputs.key_parts, slices.len());
-        let hash_of = |[low, high]: [u64; 2]| self.hasher.hash_one((low, high));
-        let halves = |code: u128| [code as u64, (code >> 64) as u64];
-        let find = |slice: &Slice, code: [u64; 2]| {
-            Some(
-                slice
-                    .indexes
-                    .find(hash_of(code), |index| index.code == code)?
-                    .group,
-            )
+        let hashes: Vec<u32> = codes
+            .iter()
+            .map(|code| self.hasher.hash_one(code) as u32)
+            .collect();
+        // The search has short loops of its own, so that its cache misses overlap. The first loop finds
+        // a group with the same hash, and the second checks that group's code.
+        let by_hash = |(&hash, &slice): (&u32, &u32)| {
+            let index = self.slices[slice as usize]
+                .indexes
+                .find(widen(hash), |index| index.hash == hash);
+            index.map_or(NO_GROUP, |index| index.group)
         };
-        // The existing groups are found in a loop of their own, so that its cache misses overlap.
-        let existing = codes.iter().zip(slices).map(|(&code, &slice)| {
-            find(&self.slices[slice as usize], halves(code)).unwrap_or(NEW_GROUP)
-        });
-        let mut groups: Vec<u32> = existing.collect();
-        for (row, found) in groups
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, found)| **found == NEW_GROUP)
-        {
-            let slice = &mut self.slices[slices[row] as usize];
-            let code = halves(codes[row]);
-            if let Some(group) = find(slice, code) {
-                *found = group;
-                continue;
+        let mut groups: Vec<u32> = hashes.iter().zip(slices).map(by_hash).collect();
+        let mut unmatched_rows = Vec::new();
+        for (row, ((&group, &slice), &code)) in groups.iter().zip(slices).zip(&codes).enumerate() {
+            if self.slices[slice as usize]
+                .groups
+                .get(group as usize)
+                .is_none_or(|group| group.code != code)
+            {
+                unmatched_rows.push(row);
             }
+        }
+        for row in unmatched_rows {
+            groups[row] =
+                self.find_or_add_group(inputs, row, slices[row], codes[row], hashes[row])?;
+        }
+        Ok(groups)
+    }
+
+    /// Returns the position of a row's group, which is added if it is new.
+    fn find_or_add_group(
+        &mut self,
+        inputs: &Inputs<'_>,
+        row: usize,
+        slice: u32,
+        code: u128,
+        hash: u32,
+    ) -> Result<u32> {
+        let slice = &mut self.slices[slice as usize];
+        let is_match = |index: &GroupIndex| {
+            index.hash == hash && slice.groups[index.group as usize].code == code
+        };
+        if let Some(index) = slice.indexes.find(widen(hash), is_match) {
+            return Ok(index.group);
+        }
+        let group = slice.groups.len();
+        let extra_aggregates = self.combiner.fields.len().saturating_sub(1);
+        let mut bytes = size_of::<Group>()
+            + size_of::<GroupIndex>()
+            + extra_aggregates * size_of::<Accumulator>();
+        let mut accumulator = self.combiner.empty();
+        if !(is_inline_text(code) && inputs.plain_key(row).is_some()) {
             let key = inputs.key(row)?;
-            let mut accumulator = self.combiner.empty();
-            let mut bytes = group_bytes;
+            slice.other_keys.push((group, key.group_key));
+            bytes += VALUE_ENTRY_BYTES;
             if let Some(typed_key) = key.typed_key {
                 accumulator.keys.add(typed_key, 1);
                 bytes += 4 * VALUE_ENTRY_BYTES;
             }
-            let group = slice.keys.len() as u32;
-            slice
-                .indexes
-                .insert_unique(hash_of(code), GroupIndex { code, group }, |index| {
-                    hash_of(index.code)
-                });
-            slice.keys.push(key.group_key);
-            slice.accumulators.push(accumulator);
-            slice.bytes += bytes;
-            self.bytes += bytes;
-            *found = group;
         }
-        Ok(groups)
+        slice.groups.push(Group { code, accumulator });
+        slice.indexes.insert_unique(
+            widen(hash),
+            GroupIndex {
+                hash,
+                group: group as u32,
+            },
+            |index| widen(index.hash),
+        );
+        slice.bytes += bytes;
+        self.bytes += bytes;
+        Ok(group as u32)
     }
 
     fn add_rows(&mut self, rows: &Selection<'_>, slices: &[u32]) -> Result<()> {
@@ -243,8 +167,9 @@ impl Partials {
             };
             if let (Aggregate::Sum(_) | Aggregate::Mean(_), Some(numbers)) = (aggregate, &numbers) {
                 for (row, (&slice, &group)) in slices.iter().zip(&groups).enumerate() {
-                    let fields =
-                        &mut self.slices[slice as usize].accumulators[group as usize].fields;
+                    let fields = &mut self.slices[slice as usize].groups[group as usize]
+                        .accumulator
+                        .fields;
                     if let (Accumulator::Sum(sum), Some(number)) =
                         (&mut fields[position], numbers.get(row))
                     {
@@ -256,7 +181,7 @@ impl Partials {
             for (row, (&slice, &group)) in slices.iter().zip(&groups).enumerate() {
                 let slice = &mut self.slices[slice as usize];
                 match (
-                    &mut slice.accumulators[group as usize].fields[position],
+                    &mut slice.groups[group as usize].accumulator.fields[position],
                     &numbers,
                     column,
                 ) {
@@ -319,7 +244,18 @@ impl PartialAggregates<TableRow, Value, GroupAccumulator> for Partials {
         if self.bytes == 0 {
             self.codes = KeyCodes::default();
         }
-        slice.keys.into_iter().zip(slice.accumulators)
+        let mut other_keys = slice.other_keys.into_iter().peekable();
+        slice
+            .groups
+            .into_iter()
+            .enumerate()
+            .map(move |(position, group)| {
+                let other_key = other_keys.next_if(|(other, _)| *other == position);
+                (
+                    other_key.map_or_else(|| inline_text(group.code), |(_, key)| key),
+                    group.accumulator,
+                )
+            })
     }
 
     fn bytes(&self) -> usize {
