@@ -6,8 +6,9 @@
 use serde::ser::{self, Error, Serialize, SerializeStruct, Serializer};
 use serde_json::value::RawValue;
 
-use crate::csv::{Locale, RecordError};
 use crate::local_text::LocalText;
+use crate::locale::Locale;
+use crate::record_error::RecordError;
 use crate::text_type::TextType;
 
 /// Any value that serde can serialize.

@@ -21,10 +21,12 @@ mod jsonl;
 pub mod kafka;
 mod live_iter;
 mod local_text;
+mod locale;
 #[cfg(feature = "parquet")]
 pub mod parquet;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod record_error;
 mod rejects;
 // Each connector uses only a part of this module.
 #[cfg(feature = "service")]
@@ -48,7 +50,7 @@ pub use brokers::tcp;
 pub use brokers::{Publication, Subscription};
 #[doc(hidden)]
 pub use csv::checks::check_csv;
-pub use csv::{Csv, CsvFormat, Locale};
+pub use csv::{Csv, CsvFormat};
 pub use files::{
     Files, MAX_RECORD_BYTES, Origin, PartitionValues, Parts, PerWindow, Watch, partition_of,
     would_read,
@@ -57,6 +59,7 @@ pub use json_array::{JsonArray, JsonArrayFormat};
 pub use jsonl::{Jsonl, JsonlFormat};
 pub use live_iter::LiveIter;
 pub use local_text::LocalText;
+pub use locale::Locale;
 pub use text::{Text, TextFormat};
 pub use text_type::{DeclaredValue, TextType, TypedText};
 

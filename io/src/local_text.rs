@@ -4,7 +4,8 @@
 use serde::ser::Error;
 use serde::{Serialize, Serializer};
 
-use crate::csv::{Locale, RecordError};
+use crate::locale::Locale;
+use crate::record_error::RecordError;
 use crate::text_type::{TextType, TypedText};
 
 /// The error's cause, and the advice on mending it, for a time that is written to a column of

@@ -50,3 +50,27 @@ fn a_folder_whose_rows_could_pass_the_filter_is_opened() {
         job.assert_fails(&["year=2019"]);
     }
 }
+
+#[test]
+fn a_folder_rules_out_no_file_that_has_the_field_itself() {
+    let job = |filter: &str| {
+        Folder::new()
+            .with("in/year=2024/a.csv", "year,v\n2023,1\n2024,2\n")
+            .with("in/year=2025/a.csv", "year,v\n2025,3\n")
+            .job(&["- read: {type: csv, path: \"in/**\"}", filter, PRINT])
+    };
+    assert_eq!(job("- filter: year == 2023").run(), ["year,v", "2023,1"]);
+}
+
+#[test]
+fn a_filter_that_rules_out_every_folder_leaves_the_header() {
+    let steps = [
+        "- read: {type: csv, path: \"in/**\"}",
+        "- filter: year == 2023",
+        PRINT,
+    ];
+    let folder = Folder::new()
+        .with("in/year=2024/a.csv", "v\n1\n")
+        .job(&steps);
+    assert_eq!(folder.run(), ["v,year"]);
+}

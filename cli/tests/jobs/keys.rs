@@ -95,3 +95,56 @@ fn keys_that_may_be_versions_need_a_conversion() {
     assert_equality(&content, "", "string(k)", false);
     assert_equality(&content, "", "decimal(k)", true);
 }
+
+#[test]
+fn a_join_compares_the_spelling_on_both_sides_if_one_side_asks_for_it() {
+    let join = Folder::new()
+        .with("in.csv", "id,k\na,1.1\nb,1.10\nc,2026-05-01\n")
+        .job(&[
+            "- read: {type: csv, path: in.csv}",
+            "  name: other",
+            "- read: {type: csv, path: in.csv}",
+            "- join: {with: other, on: k, other_on: string(k), rule: latest}",
+            "- select: {id, other: other.id}",
+            PRINT,
+        ]);
+    let pairs = ["id,other", "a,a", "b,b", "c,c"];
+    assert_eq!(join.run(), pairs);
+    assert_eq!(join.run_on(&["--checkpoint-dir", "state"]).unwrap(), pairs);
+}
+
+#[test]
+fn a_phone_number_is_not_taken_for_a_number() {
+    assert_equality(&two_keys("+4917", "4917"), "", "k", false);
+}
+
+#[test]
+fn a_comparison_of_times_sees_their_nanoseconds() {
+    let content = "id,t\na,2026-05-01T00:00:00.0000009Z\nb,2026-05-01T00:00:00.00000001Z\n";
+    let steps = [
+        "- filter: t > '2026-05-01T00:00:00.0000001Z'",
+        "- select: [id]",
+    ];
+    assert_eq!(job_over("csv", content, "", &steps).run(), ["id", "a"]);
+}
+
+#[test]
+fn an_aggregate_never_rounds_a_long_number() {
+    let sum = |content| {
+        job_over(
+            "csv",
+            content,
+            "",
+            &["- combine: {fields: {total: {sum: v}}}"],
+        )
+    };
+    let long_total = sum("v\n70000000000.000000000000000001\n70000000000.000000000000000001\n");
+    assert_eq!(
+        long_total.run(),
+        ["total", "140000000000.000000000000000002"]
+    );
+    let error = sum("v\n123456789012.123456789012345678\n")
+        .run_on(&[])
+        .unwrap_err();
+    assert!(error.contains("more than 28 digits"), "{error}");
+}

@@ -84,3 +84,18 @@ fn the_other_side_may_have_a_computed_key() {
         ],
     );
 }
+
+#[test]
+fn a_key_with_more_matches_than_fit_in_a_batch_gives_all_of_its_pairs() {
+    let folder = Folder::new()
+        .with("in.csv", format!("k\n{}", "a\n".repeat(150)))
+        .job(&[
+            "- read: {type: csv, path: in.csv}",
+            "  name: other",
+            "- read: {type: csv, path: in.csv}",
+            "- join: {with: other, on: k}",
+            "- combine: {fields: {count}}",
+            PRINT,
+        ]);
+    assert_eq!(folder.run(), ["count", "22500"]);
+}

@@ -14,13 +14,13 @@ mod row;
 mod split;
 pub(crate) mod write;
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use panewise_sdk::time::{DateOrder, Zone};
 
 use crate::files::Files;
-pub use field::Locale;
+use crate::locale::Locale;
+use crate::record_error::RecordError;
 
 /// CSV files, read and written through serde. See [`Files`] for the constructors and the options
 /// that all formats have.
@@ -164,31 +164,5 @@ impl<T> Files<CsvFormat, T> {
     pub fn header(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.header = Some(names.into_iter().map(Into::into).collect());
         self
-    }
-}
-
-/// An error in serializing or deserializing one record.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum RecordError {
-    /// The record type needs a field for which the file has no column.
-    #[error("the header has no column `{0}`")]
-    Missing(&'static str),
-    #[error("{0}")]
-    Other(String),
-}
-
-impl serde::de::Error for RecordError {
-    fn custom<T: fmt::Display>(message: T) -> Self {
-        Self::Other(message.to_string())
-    }
-
-    fn missing_field(field: &'static str) -> Self {
-        Self::Missing(field)
-    }
-}
-
-impl serde::ser::Error for RecordError {
-    fn custom<T: fmt::Display>(message: T) -> Self {
-        Self::Other(message.to_string())
     }
 }

@@ -143,17 +143,17 @@ impl CsvFormat {
         names
     }
 
-    /// Returns the file's columns, given those of the first record. If those are the same as
-    /// `expected`, the order of `expected` is used. Maps can list their columns in different
-    /// orders, and the file's order should not depend on which record arrives first.
+    /// Returns the file's columns, given those of the first record. If `expected` includes them
+    /// all, it is used. Maps can lack columns or list them in different orders, and the file's
+    /// header should not depend on which record arrives first.
     fn column_order(&self, names: Vec<String>) -> Vec<String> {
-        let are_alike = |expected: &&Vec<String>| {
-            expected.len() == names.len()
-                && expected.iter().collect::<BTreeSet<_>>() == names.iter().collect()
+        let includes_names = |expected: &&Vec<String>| {
+            let expected: BTreeSet<_> = expected.iter().collect();
+            names.iter().all(|name| expected.contains(name))
         };
         self.expected
             .as_ref()
-            .filter(are_alike)
+            .filter(includes_names)
             .unwrap_or(&names)
             .clone()
     }

@@ -13,10 +13,10 @@ use super::table::Column;
 use super::time_text::names_zone;
 use super::values::{ColumnType, Misreading};
 use crate::codec::finite::Finite;
-use crate::csv::Locale;
 use crate::datum::Datum;
 use crate::exact_number::ExactNumber;
 use crate::local_text::number_text;
+use crate::locale::Locale;
 use crate::text_type::TextType;
 
 pub(super) const HAS_NUL: &str = "has the character NUL, which PostgreSQL cannot store";

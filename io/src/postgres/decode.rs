@@ -10,8 +10,8 @@ use tokio_postgres::types::{Kind, Type};
 
 use super::json::ExactJson;
 use super::literal::split_array;
-use crate::csv::RecordError;
 use crate::csv::field::Field;
+use crate::record_error::RecordError;
 use crate::service::permanent_error;
 use crate::text_type::{DeclaredValue, TextType};
 

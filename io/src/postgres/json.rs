@@ -7,8 +7,8 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{Deserializer, Error, IntoDeserializer, Visitor};
 use serde_json::value::RawValue;
 
-use crate::csv::RecordError;
 use crate::exact_number::exact_float;
+use crate::record_error::RecordError;
 use crate::text_type::DeclaredValue;
 
 /// The deepest nesting that is read, which is also the limit of `serde_json`.

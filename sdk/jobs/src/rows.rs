@@ -35,6 +35,7 @@ pub struct Rows {
     pub(crate) plain_input: Option<PlainInput>,
     /// A flag that tells the `combine` which produced the rows that each of its groups must keep one
     /// spelling of its key. An upsert needs that if no retraction removes the earlier spelling.
+    #[cfg_attr(not(any(feature = "kafka", feature = "postgres")), allow(dead_code))]
     pub(crate) needs_one_spelling: Arc<AtomicBool>,
 }
 

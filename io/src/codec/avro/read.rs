@@ -10,8 +10,8 @@ use serde::de::{Deserializer, Error, IntoDeserializer, Visitor};
 
 use super::schema::{DecimalType, ParsedSchema, is_named_after, is_uuid, type_name};
 use super::time::TimeType;
-use crate::csv::RecordError;
 use crate::exact_number::ExactNumber;
+use crate::record_error::RecordError;
 use crate::text_type::{DeclaredValue, TextType};
 
 type VisitResult<'de, V> = Result<<V as Visitor<'de>>::Value, RecordError>;

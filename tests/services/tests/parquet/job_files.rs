@@ -194,3 +194,65 @@ fn infinities_are_compared_but_not_added() {
     let error = run(&folder, &steps, "FROM t").unwrap_err();
     assert_contains(error, "row 1: `inf` is not a finite number");
 }
+
+/// Writes the rows into a folder for each `k`, and returns the types and rows that DuckDB finds.
+fn partitioned(folder: &TempDir, steps: &[&str]) -> Result<Vec<String>, String> {
+    let write = "write: {type: parquet, path: out, partition_by: [k]}";
+    let path = folder.path().join("job.yaml");
+    fs::write(
+        &path,
+        format!("steps:\n- {}\n- {write}", steps.join("\n- ")),
+    )
+    .unwrap();
+    JobFile::read(&path, &[])
+        .and_then(|job| job.pipeline())
+        .and_then(|pipeline| pipeline.run(&RunOptions::default()))
+        .map_err(|error| error.to_string())?;
+    let query = "CREATE VIEW t AS FROM 'out/*/*.parquet'; (SELECT DISTINCT typeof(COLUMNS(*)) FROM t) \
+                 UNION ALL (SELECT COLUMNS(*)::VARCHAR FROM t ORDER BY ALL)";
+    Ok(duckdb(folder, query).lines().map(String::from).collect())
+}
+
+#[test]
+fn the_files_of_a_folder_agree_on_their_types() {
+    let json = folder_with(
+        "in.jsonl",
+        "{\"k\":\"a\",\"v\":1}\n{\"k\":\"b\",\"v\":2.5,\"x\":7}\n",
+    );
+    assert_eq!(
+        partitioned(&json, &["read: {type: jsonl, path: in.jsonl}"]).unwrap(),
+        ["DOUBLE | BIGINT | VARCHAR", "1.0 | None | a", "2.5 | 7 | b"]
+    );
+    let csv = folder_with("in.csv", "k,v\na,1\nb,4.75\n");
+    let read = "read: {type: csv, path: in.csv}";
+    let error =
+        partitioned(&csv, &[read, "combine: {by: [k], fields: {top: {max: v}}}"]).unwrap_err();
+    assert!(
+        error.contains("the type of `top` depends on the data"),
+        "{error}"
+    );
+    assert_eq!(
+        partitioned(
+            &csv,
+            &[read, "combine: {by: [k], fields: {count, total: {sum: v}}}"]
+        )
+        .unwrap(),
+        [
+            "BIGINT | DECIMAL(38,9) | VARCHAR",
+            "1 | 1.000000000 | a",
+            "1 | 4.750000000 | b"
+        ]
+    );
+}
+
+#[test]
+fn a_file_without_rows_has_the_types_of_its_input() {
+    let folder = parquet_of("SELECT 1 AS n, DATE '2026-05-01' AS day");
+    let types = run(
+        &folder,
+        &[READ, "filter: n > 1"],
+        "SELECT column_type FROM (DESCRIBE t)",
+    )
+    .unwrap();
+    assert_eq!(types.lines().collect::<Vec<_>>(), ["INTEGER", "DATE"]);
+}
