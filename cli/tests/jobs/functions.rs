@@ -62,6 +62,47 @@ fn parse_time_uses_the_offset_or_the_stated_zone_or_that_of_the_input() {
 }
 
 #[test]
+fn parse_time_reads_fractions_epoch_seconds_and_the_starts_of_periods() {
+    let cases = [
+        (
+            "2026-03-01 12:00:01.123456",
+            "%F %T.%f",
+            "2026-03-01T12:00:01.123456Z",
+        ),
+        (
+            "2026-03-01 12:00:01.123456",
+            "%F %T%.f",
+            "2026-03-01T12:00:01.123456Z",
+        ),
+        (
+            "2026-03-01 12:00:01:123456 +0100",
+            "%F %T:%f %z",
+            "2026-03-01T11:00:01.123456Z",
+        ),
+        ("1700000000", "%s", "2023-11-14T22:13:20Z"),
+        ("2026-03-01 3 PM", "%F %I %p", "2026-03-01T15:00:00Z"),
+        ("2026-03-01 +0100", "%F %z", "2026-02-28T23:00:00Z"),
+        ("2026-03", "%Y-%m", "2026-03-01T00:00:00Z"),
+        ("2026-060", "%Y-%j", "2026-03-01T00:00:00Z"),
+        ("2026-W10", "%G-W%V", "2026-03-02T00:00:00Z"),
+        ("2026", "%Y", "2026-01-01T00:00:00Z"),
+    ];
+    for (text, pattern, expected) in cases {
+        let call = format!(r#"parseTime(x, "{pattern}")"#);
+        assert_values(text, "", &[(&call, expected)]);
+    }
+}
+
+#[test]
+fn parse_time_refuses_zone_abbreviations_and_leftover_text() {
+    let text = "2026-03-01 12:00 EST";
+    evaluating(r#"parseTime(x, "%F %R %Z")"#, text, "").assert_fails(&["`%Z` is ambiguous"]);
+    evaluating(r#"parseTime(x, "%F %R")"#, text, "").assert_fails(&["after the end"]);
+    let with_zone = r#"parseTime(x, "%F %R EST", "America/New_York")"#;
+    assert_values(text, "", &[(with_zone, "2026-03-01T17:00:00Z")]);
+}
+
+#[test]
 fn patterns_and_split_know_unicode() {
     let cases = [
         (r#"x.matches("(?i)^émile")"#, "true"),

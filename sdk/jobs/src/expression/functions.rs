@@ -11,13 +11,13 @@ use std::fmt::Write;
 use std::ops::RangeInclusive;
 
 use cel::common::ast::operators as names;
-use chrono::format::{Parsed, StrftimeItems};
 use chrono::{DateTime, Datelike, FixedOffset, Timelike};
 use compact_str::CompactString;
 use panewise::io::TextType;
 use panewise::time::{Timestamp, Zone};
 use rust_decimal::{Decimal, RoundingStrategy};
 
+use super::time_pattern;
 use crate::duration::FixedDuration;
 use crate::errors::unknown_name;
 use crate::value::{Value, zone_locale};
@@ -388,43 +388,21 @@ fn format_time(args: &[Value]) -> CallResult {
     Ok(Value::Text(text, zone_locale(Some(zone)), TextType::Plain))
 }
 
-/// Evaluates `parseTime(text, pattern, zone)`, where the pattern is as for `strftime`. The zone
-/// applies if the pattern has no offset, and a pattern without a time of day gives the day's start.
+/// Evaluates `parseTime(text, pattern, zone)`, where the pattern is as for `strftime`.
 fn parse_time(args: &[Value]) -> CallResult {
     let value = &args[0];
     if value.is_empty() {
         return Ok(Value::Null);
     }
-    let mut parsed = Parsed::new();
-    let pattern = args[1].text();
-    let mismatch = |error: chrono::ParseError| {
-        format!(
-            "{} is not a time in the format {}: {error}",
-            value.quoted(),
-            args[1].quoted()
-        )
-    };
-    chrono::format::parse(
-        &mut parsed,
-        value.text().trim(),
-        StrftimeItems::new(&pattern),
-    )
-    .map_err(mismatch)?;
     let zone = resolve_zone(value, args.get(2))?;
-    // Where a pattern leaves out the minutes, as in `3 PM`, they are zero.
-    _ = parsed.set_minute(0);
-    let time = if parsed.offset().is_some() || parsed.timestamp().is_some() {
-        parsed.to_datetime().map_err(mismatch)?.into()
-    } else {
-        let mut local = parsed.to_naive_date().map_err(mismatch)?.to_string();
-        if parsed.hour_mod_12().is_some() {
-            _ = write!(local, "T{}", parsed.to_naive_time().map_err(mismatch)?);
-        }
-        zone_locale(Some(zone))
-            .times
-            .parse(&local)
-            .map_err(|error| error.to_string())?
-    };
+    let time =
+        time_pattern::parse(value.text().trim(), &args[1].text(), zone).map_err(|cause| {
+            format!(
+                "{} is not a time in the format {}: {cause}",
+                value.quoted(),
+                args[1].quoted()
+            )
+        })?;
     let has_stated_zone = args.len() > 2 || value.locale().times.zone.is_some();
     Ok(Value::Time(time, has_stated_zone.then_some(zone)))
 }

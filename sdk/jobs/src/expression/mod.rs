@@ -17,6 +17,7 @@ mod operators;
 mod patterns;
 #[cfg(test)]
 mod tests;
+mod time_pattern;
 mod tree;
 mod types;
 

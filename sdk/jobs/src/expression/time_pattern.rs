@@ -1,0 +1,81 @@
+//! Reads a time whose format is given as a `strftime` pattern.
+
+use std::error::Error;
+use std::iter::once;
+
+use chrono::Weekday;
+use chrono::format::{Fixed, Item, Numeric, Parsed, StrftimeItems, parse_and_remainder};
+use panewise::time::{Timestamp, Zone};
+
+use crate::value::zone_locale;
+
+type Cause = Box<dyn Error>;
+
+/// Reads a time. The zone applies if the pattern has no offset. A pattern that names a period, such
+/// as a month or a day, gives the period's start.
+pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, Cause> {
+    let mut fields = parse_fields(text, pattern)?;
+    if fields.timestamp().is_some() {
+        return Ok(fields.to_datetime()?.into());
+    }
+    let has_time_of_day = fields.hour_mod_12().is_some();
+    fill_with_start_of_period(&mut fields);
+    if fields.offset().is_some() {
+        return Ok(fields.to_datetime()?.into());
+    }
+    // A date is read without a time of day, because daylight saving skips midnight in some zones.
+    let date = fields.to_naive_date()?;
+    let local = if has_time_of_day {
+        format!("{date}T{}", fields.to_naive_time()?)
+    } else {
+        date.to_string()
+    };
+    let time = zone_locale(Some(zone)).times.parse(&local);
+    Ok(time.map_err(|error| error.to_string())?)
+}
+
+/// Matches the text against each part of the pattern.
+fn parse_fields(mut text: &str, pattern: &str) -> Result<Parsed, Cause> {
+    let mut fields = Parsed::new();
+    for item in StrftimeItems::new(pattern) {
+        text = match item {
+            // `chrono` would skip the name, and so move the time by the zone's offset.
+            Item::Fixed(Fixed::TimezoneName) => {
+                return Err(
+                    "`%Z` is ambiguous, since zones share abbreviations; use `%z` for an \
+                    offset, or write the abbreviation in the pattern and pass its zone"
+                        .into(),
+                );
+            }
+            // `chrono` would read `%f` as a count of nanoseconds, but other tools read a fraction.
+            Item::Numeric(Numeric::Nanosecond, _) => {
+                let rest = text.trim_start_matches(|digit: char| digit.is_ascii_digit());
+                let fraction = format!(".{}", &text[..text.len() - rest.len()]);
+                parse_and_remainder(&mut fields, &fraction, once(Item::Fixed(Fixed::Nanosecond)))?;
+                rest
+            }
+            item => parse_and_remainder(&mut fields, text, once(item))?,
+        };
+    }
+    if !text.is_empty() {
+        return Err("it has text after the end of the pattern".into());
+    }
+    Ok(fields)
+}
+
+/// Sets the fields that are finer than those of the pattern. A setter of [`Parsed`] fails without
+/// effect if its field has another value, so those failures are ignored.
+fn fill_with_start_of_period(fields: &mut Parsed) {
+    let weeks = [fields.week_from_mon(), fields.week_from_sun()];
+    let places_in_year = [fields.day(), fields.ordinal(), weeks[0], weeks[1]];
+    if fields.isoweek().is_some() && fields.day().is_none() {
+        _ = fields.set_weekday(Weekday::Mon);
+    } else if places_in_year.iter().all(Option::is_none) {
+        _ = fields.set_month(1);
+        _ = fields.set_day(1);
+    }
+    if fields.hour_mod_12().is_none() {
+        _ = fields.set_hour(0);
+    }
+    _ = fields.set_minute(0);
+}
