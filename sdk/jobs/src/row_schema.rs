@@ -56,6 +56,8 @@ pub(crate) struct RowSchema {
     others: OtherFields,
     /// The type of the value itself, if that is known.
     value_type: Option<FieldRef>,
+    /// Whether the known fields come from a struct type, and not from a step such as a join.
+    is_struct: bool,
 }
 
 /// A field that is known to exist.
@@ -90,6 +92,7 @@ impl RowSchema {
             known: Vec::new(),
             others: OtherFields::Any(Rc::clone(usage)),
             value_type: None,
+            is_struct: false,
         }
     }
 
@@ -99,6 +102,7 @@ impl RowSchema {
             known: Vec::new(),
             others: OtherFields::None,
             value_type: None,
+            is_struct: false,
         };
         for name in names {
             schema.add(name, Self::default());
@@ -111,6 +115,7 @@ impl RowSchema {
         let mut schema = Self::default();
         if let Some(DataType::Struct(fields)) = value_type.as_ref().map(|field| field.data_type()) {
             schema = Self::closed([]);
+            schema.is_struct = true;
             for field in fields {
                 schema.add(field.name(), Self::of_type(Some(field.clone())));
             }
@@ -223,6 +228,7 @@ impl RowSchema {
             known: Vec::new(),
             others: OtherFields::CommonTo(schemas.into()),
             value_type: None,
+            is_struct: false,
         }
     }
 
@@ -303,6 +309,21 @@ impl RowSchema {
             .map(|field| (field.name.as_str(), field.nested.null_filled_value()))
             .collect();
         row.into()
+    }
+
+    /// Returns this schema without the nested fields of its structs.
+    pub(crate) fn without_struct_fields(&self) -> Self {
+        if self.is_struct {
+            return Self::default();
+        }
+        let mut schema = self.clone();
+        for field in &mut schema.known {
+            field.nested = field.nested.without_struct_fields();
+        }
+        if let OtherFields::CommonTo(inputs) = &mut schema.others {
+            *inputs = inputs.iter().map(Self::without_struct_fields).collect();
+        }
+        schema
     }
 
     /// Returns the `NullPadding` that fills in the nested fields of a join's unmatched rows.

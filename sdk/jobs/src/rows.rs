@@ -245,9 +245,9 @@ impl Rows {
     pub fn into_records(self, decimals: Decimals) -> PCollection<Record> {
         // The formats that take decimals as text (CSV and SQL) need the same columns in each row.
         // The padding gives a row that a join left unmatched a null for each of the other side's
-        // fields.
+        // fields. A null struct stays null, since it may go to a column of its own.
         let padding = if decimals == Decimals::Text {
-            self.schema.null_padding()
+            self.schema.without_struct_fields().null_padding()
         } else {
             NullPadding::default()
         };

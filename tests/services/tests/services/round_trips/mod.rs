@@ -53,7 +53,7 @@ fn send(cases: &[&Case], source: &dyn Store, from: &Format, to: &Format) -> Vec<
         match rows.iter().find(|row| row["id"] == id) {
             Some(row) if case.matches(row, is_empty_null) => {}
             Some(row) => {
-                let arrived = &row[&case.kind.column()];
+                let arrived: Vec<_> = row.iter().filter(|(_, value)| value.is_some()).collect();
                 faults.push(format!("{pair}: {case:?} arrives as {arrived:?}"));
             }
             None if may_refuse(case, from, to) => {}
