@@ -18,8 +18,8 @@ pub(super) struct BadQuoting {
     pub(super) cause: &'static str,
 }
 
-const NEVER_CLOSED: &str = "a quote is never closed; if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
-const TEXT_AFTER_QUOTE: &str = "text follows a closing quote; look for a stray quote, and double those inside a field, or if the file does not quote its fields, state `quote: none` in a job file, or `without_quotes`";
+const NEVER_CLOSED: &str = "a quote is never closed; if the file does not quote its fields, use `without_quotes`, or `quote: none` in a job file";
+const TEXT_AFTER_QUOTE: &str = "text follows a closing quote; look for a stray quote, and double those inside a field; if the file does not quote its fields, use `without_quotes`, or `quote: none` in a job file";
 
 /// Copies a row's fields to `unescaped`, with one quote for each two in the `escaped` columns, and
 /// points `bounds` at the copies.
