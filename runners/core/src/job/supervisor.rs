@@ -92,11 +92,15 @@ impl Supervisor {
 
     /// Returns the function that logs the job's notices.
     fn notifier(&self) -> Notifier {
-        let plan = Arc::clone(&self.plan);
+        // The plan's sinks may keep the function, so a strong reference would keep the plan and the
+        // sinks' connections alive after the job.
+        let plan = Arc::downgrade(&self.plan);
         let owns_process = self.owns_process;
         Arc::new(move |notice| {
             tracing::info!("{notice}");
-            plan.metrics.lock().record_notice(notice);
+            if let Some(plan) = plan.upgrade() {
+                plan.metrics.lock().record_notice(notice);
+            }
             if owns_process {
                 terminal::print_line(notice);
             }

@@ -402,3 +402,22 @@ fn an_absent_struct_is_null_in_each_of_its_columns_and_a_list_loses_no_number() 
         "t,,{1.5}\nf,01:00:00,{2}\nt,,{NaN}"
     );
 }
+
+#[test]
+fn a_job_that_has_ended_leaves_no_connection_open() {
+    // No other test may have connections while they are counted.
+    let _servers = alone();
+    let name = table("n int");
+    let started = psql("SELECT now()");
+    let folder = TempDir::new().unwrap();
+    for options in [RunOptions::default(), durable(&folder)] {
+        let sink = PostgresSink::new(DATABASE, &name).id(fresh("sink"));
+        write(vec![BTreeMap::from([("n".to_string(), 1)])], sink, &options).unwrap();
+    }
+    assert_eq!(psql(&format!("SELECT count(*) FROM {name}")), "2");
+    let others = format!(
+        "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' \
+         AND backend_start > '{started}' AND pid <> pg_backend_pid()"
+    );
+    until(|| psql(&others) == "0");
+}
