@@ -403,6 +403,8 @@ fn a_sender_that_has_been_idle_combines_again_but_not_what_is_late_at_its_receiv
             late.set(late.get() + 1);
             late.get() > 300 && combines(&state_of(&job))
         });
+        // A drain does not wait for records that have not been read yet.
+        eventually(|| job.report().dropped() >= late.get());
         job.drain();
         let report = job.wait().unwrap();
         assert_eq!(report.dropped(), late.get());

@@ -1,10 +1,12 @@
-//! The Nexmark generator as a source. It gives 10,000 events for each second of event time, in
-//! order of event time.
+//! The Nexmark events as a source. They are generated beforehand, 10,000 for each second of event
+//! time, in order of event time.
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
 //! the batch that is being filled. *Recorded* processing time is supplied by the source instead of
 //! the wall clock.
+
+use std::sync::Arc;
 
 use nexmark::EventGenerator;
 use nexmark::config::NexmarkConfig;
@@ -25,36 +27,26 @@ pub(crate) fn to_timestamp(millis: u64) -> Timestamp {
     Timestamp::from_millis(millis as i64)
 }
 
-/// A split, which has the events numbered `next`, `next + step`, `next + 2 * step`, and so on. An
-/// event depends only on its number.
+/// Generates the first `count` events.
+pub(crate) fn generate(count: usize) -> impl Iterator<Item = Event> {
+    let config = NexmarkConfig {
+        base_time: START_MS,
+        ..NexmarkConfig::default()
+    };
+    EventGenerator::new(config).take(count)
+}
+
+/// A split, which has the events numbered `next`, `next + step`, `next + 2 * step`, and so on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct EventSplit {
-    pub(crate) next: u64,
-    pub(crate) step: u64,
+    next: usize,
+    step: usize,
 }
 
-impl EventSplit {
-    fn generator(self) -> EventGenerator {
-        let config = NexmarkConfig {
-            base_time: START_MS,
-            ..NexmarkConfig::default()
-        };
-        EventGenerator::new(config)
-            .with_offset(self.next)
-            .with_step(self.step)
-    }
-
-    /// Generates the split's events whose numbers are below `count`, without a pipeline.
-    pub(crate) fn events_below(self, count: u64) -> impl Iterator<Item = Event> {
-        self.generator()
-            .take(count.saturating_sub(self.next).div_ceil(self.step) as usize)
-    }
-}
-
-/// A source of the first `count` events.
-#[derive(Clone, Copy)]
+/// A source that gives a copy of each of some events.
+#[derive(Clone)]
 pub(crate) struct Events {
-    pub(crate) count: u64,
+    pub(crate) all: Arc<[Event]>,
     /// Whether processing time follows event time, in which case the source has only one split.
     /// Otherwise processing time is the wall clock, and the source has a split for each worker.
     pub(crate) records_processing_time: bool,
@@ -78,16 +70,15 @@ impl Source for Events {
         let step = if self.records_processing_time {
             1
         } else {
-            request.parallelism as u64
+            request.parallelism
         };
         Ok((0..step).map(|next| EventSplit { next, step }).collect())
     }
 
     fn open(&self, split: EventSplit) -> Result<Box<dyn Reader<Event, EventSplit>>> {
         Ok(Box::new(EventReader {
-            events: *self,
-            generator: split.generator(),
-            step: split.step,
+            events: self.clone(),
+            rest: split,
             watermark_ms: 0,
         }))
     }
@@ -96,8 +87,7 @@ impl Source for Events {
 /// The reader of one split.
 struct EventReader {
     events: Events,
-    generator: EventGenerator,
-    step: u64,
+    rest: EventSplit,
     /// The latest watermark, in milliseconds.
     watermark_ms: u64,
 }
@@ -105,12 +95,10 @@ struct EventReader {
 impl Reader<Event, EventSplit> for EventReader {
     fn read(&mut self, chunk: &mut Chunk<'_, Event>) -> Result<Read> {
         while chunk.room() > 0 {
-            if self.generator.offset() >= self.events.count {
-                return Ok(Read::Done);
-            }
-            let Some(event) = self.generator.next() else {
+            let Some(event) = self.events.all.get(self.rest.next).cloned() else {
                 return Ok(Read::Done);
             };
+            self.rest.next += self.rest.step;
             let millis = event.timestamp();
             if millis >= self.watermark_ms + TICK_MS {
                 self.watermark_ms = millis - millis % TICK_MS;
@@ -125,9 +113,6 @@ impl Reader<Event, EventSplit> for EventReader {
     }
 
     fn rest(&self) -> EventSplit {
-        EventSplit {
-            next: self.generator.offset(),
-            step: self.step,
-        }
+        self.rest
     }
 }

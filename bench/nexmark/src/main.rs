@@ -6,15 +6,16 @@ mod queries;
 use std::hint::black_box;
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
-use std::thread;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use nexmark::event::Event;
 use panewise::Element;
 use panewise::prelude::*;
 use serde::Serialize;
 
-use crate::events::{EventSplit, Events};
+use crate::events::{Events, generate};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -66,7 +67,7 @@ struct Args {
     #[arg(
         long,
         value_name = "N",
-        default_value_t = 10_000_000,
+        default_value_t = 5_000_000,
         value_parser = value_parser!(u64).range(1..)
     )]
     events: u64,
@@ -91,15 +92,25 @@ struct Args {
     rows: bool,
     #[command(flatten)]
     run: RunOptions,
+    #[arg(skip)]
+    generated: OnceLock<Arc<[Event]>>,
 }
 
 impl Args {
+    /// Returns the events, which the first call generates.
+    fn generated(&self) -> Arc<[Event]> {
+        Arc::clone(
+            self.generated
+                .get_or_init(|| generate(self.events as usize).collect()),
+        )
+    }
+
     /// Builds the pipeline of one query.
     fn pipeline(&self, query: usize) -> Pipeline {
         let pipeline = Pipeline::new();
         let size = millis(self.window);
         let events = pipeline.read(Events {
-            count: self.events,
+            all: self.generated(),
             // These two queries have processing-time triggers, and must be repeatable.
             records_processing_time: matches!(query, 10 | 12),
         });
@@ -134,6 +145,8 @@ impl Args {
     /// Times `work`, which processes all events, and returns its median speed in millions of events
     /// a second.
     fn median_rate(&self, work: impl Fn() -> Result<(), BoxError>) -> Result<f64, BoxError> {
+        // Generating the events is not timed.
+        self.generated();
         let mut times = Vec::new();
         for _ in 0..self.runs {
             let began = Instant::now();
@@ -157,27 +170,6 @@ impl Args {
         })
     }
 
-    /// Returns the speed of the generator alone, in millions of events a second.
-    fn generator_rate(&self, threads: u64) -> Result<f64, BoxError> {
-        let generate = |first| {
-            let split = EventSplit {
-                next: first,
-                step: threads,
-            };
-            for event in split.events_below(self.events) {
-                drop(black_box(event));
-            }
-        };
-        self.median_rate(|| {
-            thread::scope(|scope| {
-                for first in 0..threads {
-                    scope.spawn(move || generate(first));
-                }
-            });
-            Ok(())
-        })
-    }
-
     /// Prints the speed of one query.
     fn print_query_rate(&self, query: usize) -> Result<(), BoxError> {
         let runner = self.run.runner.as_deref().unwrap_or("streaming");
@@ -189,7 +181,7 @@ impl Args {
         Ok(())
     }
 
-    /// Prints a Markdown table of the speed of every query, followed by the generator's speed.
+    /// Prints a Markdown table of the speed of every query.
     fn print_table(&self) -> Result<(), BoxError> {
         let runners = match self.run.runner.as_deref() {
             Some(runner) => vec![runner],
@@ -205,20 +197,10 @@ impl Args {
             }
             writeln!(out, "| {query} | {name} | {} |", rates.join(" | "))?;
         }
-        let threads = self
-            .run
-            .parallelism
-            .unwrap_or(thread::available_parallelism()?.get());
-        let one = self.generator_rate(1)?;
-        let all = self.generator_rate(threads as u64)?;
         writeln!(
             out,
             "\nMillion events a second, over {} events; the median of {} run(s).",
             self.events, self.runs
-        )?;
-        writeln!(
-            out,
-            "The generator alone gives {all:.2} on {threads} thread(s), and {one:.2} on one."
         )?;
         Ok(())
     }
@@ -227,8 +209,7 @@ impl Args {
     /// not depend on the source in events.rs.
     fn print_events(&self) -> Result<(), BoxError> {
         let mut out = BufWriter::new(io::stdout().lock());
-        let all_events = EventSplit { next: 0, step: 1 };
-        for (number, event) in all_events.events_below(self.events).enumerate() {
+        for (number, event) in generate(self.events as usize).enumerate() {
             let event = serde_json::to_string(&event)?;
             writeln!(out, r#"{{"number":{number},"event":{event}}}"#)?;
         }

@@ -108,14 +108,22 @@ fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
     let folder = Folder::new()
         .with("in.csv", format!("n\n{rows}"))
         .job(&steps);
-    let script = "ulimit -n 24; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B";
-    let mut command = std::process::Command::new("sh");
-    let output = command
-        .args(["-c", script, env!("CARGO_BIN_EXE_panewise")])
-        .current_dir(&folder.0)
-        .output()
-        .unwrap();
-    let error = String::from_utf8(output.stderr).unwrap();
+    let error_with_limit = |limit: u32| {
+        let script = format!(
+            "ulimit -n {limit}; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B"
+        );
+        let output = std::process::Command::new("sh")
+            .args(["-c", &script, env!("CARGO_BIN_EXE_panewise")])
+            .current_dir(&folder.0)
+            .output()
+            .unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    // Under the lowest limits, the job fails before it spills.
+    let error = (8..24)
+        .map(error_with_limit)
+        .find(|error| error.contains("cannot be spilled"))
+        .expect("some limit is too low for the spill files");
     assert!(
         error.contains("Too many open files") && error.contains("ulimit -n"),
         "{error}"

@@ -3,5 +3,6 @@
 
 mod direct;
 mod microbatch;
+mod ready_queues;
 mod rounds;
 mod streaming;

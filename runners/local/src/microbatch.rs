@@ -18,7 +18,7 @@ struct Microbatch;
 #[typetag::serde(name = "microbatch")]
 impl Runner for Microbatch {
     fn run(&self, execution: Execution) -> Result<()> {
-        let workers = execution.plan().parallelism();
+        let workers = execution.plan().threads();
         // A source reads up to this many batches before the later stages process them.
         let source_batches = execution.plan().buffer();
         let pool = ThreadPoolBuilder::new()

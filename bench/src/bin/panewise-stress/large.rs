@@ -52,6 +52,38 @@ pub(crate) fn many_keys(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         })
 }
 
+/// Returns a stream of `count` rows of 168 bytes, each of which has a new key.
+fn wide_rows(pipeline: &Pipeline, count: u64) -> PCollection<(u64, String)> {
+    pipeline.read(Events::new(count, 1, |index, _, _| {
+        (mix(index), format!("{:016x}", mix(!index)).repeat(10))
+    }))
+}
+
+/// Keeps each row of a stream in the user state of its key, and emits the row when the stream ends.
+pub(crate) fn big_state(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+    wide_rows(pipeline, count)
+        .stateful(|state: &mut String, text, cx| {
+            *state = text;
+            cx.set_timer("emit", cx.time() + days(365))
+        })
+        .on_timer(|text, _, cx| {
+            cx.emit(hash_row([*cx.key(), fnv(&text[144..])]));
+            Ok(())
+        })
+        .outputs()
+}
+
+/// Joins two tables that have one row for each key, and `count` rows together.
+pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+    wide_rows(pipeline, count / 2)
+        .join(wide_rows(pipeline, count / 2))
+        .tables()
+        .inner()
+        .with_panes()
+        .map(|pane| pane.value)
+        .map(|(key, (left, right))| hash_row([key, fnv(&left[144..]), fnv(&right[144..])]))
+}
+
 /// Combines one key in one window, and fires a pane for each element. Every third element retracts
 /// the greatest value so far.
 pub(crate) fn hot_key<C: CombineFn<u64, Output: Into<Option<u64>>>>(

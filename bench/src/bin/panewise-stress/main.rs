@@ -23,6 +23,8 @@ fn main() -> ExitCode {
         }
         "one-group" => args.measure(|pipeline| Some(large::big_group(pipeline, events, 1))),
         "many-keys" => args.measure(|pipeline| Some(large::many_keys(pipeline, events))),
+        "big-state" => args.measure(|pipeline| Some(large::big_state(pipeline, events))),
+        "big-join" => args.measure(|pipeline| Some(large::big_join(pipeline, events))),
         "hot-sum" => args.measure(|pipeline| Some(large::hot_key(pipeline, events, Sum))),
         "hot-max" => args.measure(|pipeline| Some(large::hot_key(pipeline, events, Max))),
         other => {

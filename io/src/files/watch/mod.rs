@@ -1,7 +1,7 @@
 //! A source for files that appear and grow while the job runs.
 //!
 //! The source has one split (the unit of input whose position a checkpoint stores), which is a list
-//! of entries (`Seen`), one for each file that it has seen. Its reader *polls* four times a second:
+//! of entries (`Seen`), one for each file that it has seen. Its reader *polls* up to four times a second:
 //! it finds each entry's file again, adds entries for new files, and then reads whatever is new.
 //!
 //! A *log* is a log file that the source follows through its rotations, such as `app.log`. A file

@@ -27,6 +27,11 @@ use crate::files::pieces::Piece;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// A poll looks at every file. After a poll that finds nothing new, the next waits this long for each
+/// file, within the limits of [`POLL_INTERVAL`] and [`MAX_POLL_INTERVAL`].
+const IDLE_WAIT_PER_FILE: Duration = Duration::from_micros(100);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
+
 /// How long a watched file is remembered after it has gone, since it may only be on its way to
 /// another name.
 const MISSING_FILE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -84,6 +89,16 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         self.current.is_none()
             && self.queue.is_empty()
             && self.catch_up.as_ref().is_some_and(is_done)
+    }
+
+    /// Returns the time from the poll that has just been made to the next.
+    fn poll_interval(&self) -> Duration {
+        if self.is_unsettled || !self.queue.is_empty() || self.follows() {
+            return POLL_INTERVAL;
+        }
+        IDLE_WAIT_PER_FILE
+            .mul_f64(self.entries.len() as f64)
+            .clamp(POLL_INTERVAL, MAX_POLL_INTERVAL)
     }
 
     /// Drops the queued files, which the next poll finds again.
@@ -368,8 +383,8 @@ impl<T: Element, F: Decode<T>> Reader<T, Vec<Seen>> for Watcher<F, T> {
         } else if let Some(file) = self.queue.pop_front() {
             self.open(file, chunk.now())?;
         } else if chunk.now() >= self.next_poll && !self.has_caught_up() {
-            self.next_poll = chunk.now() + POLL_INTERVAL;
             self.poll(chunk)?;
+            self.next_poll = chunk.now() + self.poll_interval();
         }
 
         // `More` says that input is ready. `Fetching` says that input exists but must wait, so the

@@ -210,7 +210,7 @@ impl RunningStage {
         } else if self.reporter.is_due(now) {
             wants_checkpoint = self.reporter.report(context, &mut self.stage, now)?;
         }
-        // The memory budget asks for a checkpoint when one would free enough memory.
+        // A source or a sink asks for an early checkpoint through the memory budget.
         if (wants_checkpoint || self.attempt.budget.wants_checkpoint())
             && !self.has_asked_for_checkpoint
         {
@@ -265,7 +265,9 @@ impl RunningStage {
             callbacks,
             ..
         } = snapshot;
-        self.log.append(checkpoint, &records, task.groups)?;
+        for segment in records.into_segments() {
+            self.log.append(checkpoint, &segment?, task.groups)?;
+        }
         // `needs_since` is the oldest checkpoint whose records the step still needs.
         self.log.trim(task.steps[0].needs_since)?;
         task.steps[0].state.pieces = self.log.take_new_segments();

@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use panewise_sdk::checkpoint::StateRevision;
 use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -363,6 +364,16 @@ pub fn match_state(
     identities: &[Option<Identity>],
     options: &CheckpointOptions,
 ) -> Result<MatchedState> {
+    if manifest.revision > StateRevision::CURRENT {
+        let cause = format!(
+            "the checkpoint's state has revision {}, and this release knows revisions up to {}",
+            manifest.revision,
+            StateRevision::CURRENT
+        );
+        return Err(
+            Error::refused("newer_checkpoint", cause).help("use a later release of Panewise")
+        );
+    }
     let old_identities: Vec<_> = manifest
         .steps
         .values()

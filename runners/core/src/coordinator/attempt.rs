@@ -23,6 +23,7 @@ use super::{AttemptHistory, Coordinator, TASK_EXIT_TIMEOUT};
 use crate::checkpoint::finished;
 use crate::checkpoint::manifest::Phase;
 use crate::control::SavepointRequest;
+use crate::metrics::Counts;
 use crate::protocol::Event;
 use crate::stage::{Stage, StageSnapshot};
 use crate::status::{Ending, JobStatus};
@@ -31,6 +32,14 @@ use crate::task::JobSignals;
 /// The least time between two checkpoints when a step asks for one, and how often such a request is
 /// looked for.
 const MIN_CHECKPOINT_GAP: Duration = Duration::from_millis(100);
+
+/// The bytes a second that checkpoints may write while no element moves. An idle job with large
+/// manifests, such as one that watches many files, therefore takes checkpoints less often.
+const IDLE_BYTES_PER_SECOND: f64 = 65_536.0;
+
+/// The least ratio of the time between two checkpoints to the time for which a checkpoint pauses a
+/// worker. A job whose snapshots keep growing thus spends a bounded share of its time on them.
+const MIN_INTERVAL_TO_PAUSE_RATIO: u32 = 4;
 
 impl Coordinator<'_> {
     /// Runs the job from its latest checkpoint until it ends or fails.
@@ -122,6 +131,7 @@ impl Coordinator<'_> {
             savepoints: Vec::new(),
             last_began: self.host.now(),
             held_at_last: self.held_for_at_most_once(),
+            counts_at_last: self.total_counts(),
         };
         let ending = scheduler.run();
         signals.halt();
@@ -130,6 +140,16 @@ impl Coordinator<'_> {
         let ending = ending?;
         signals.check()?;
         Ok(ending)
+    }
+
+    /// Returns the counts of all steps, added up. They change whenever an element moves.
+    fn total_counts(&self) -> Counts {
+        let totals = self.plan.metrics.lock();
+        let mut counts = Counts::default();
+        for step in 0..self.plan.graph.steps().len() {
+            counts += totals.step_counts(step);
+        }
+        counts
     }
 
     /// Returns how many elements have gone to at-most-once sinks, which hold them until a
@@ -191,6 +211,8 @@ struct Scheduler<'a, 'b> {
     last_began: Timestamp,
     /// How many elements had gone to at-most-once sinks at that time.
     held_at_last: Option<u64>,
+    /// The counts of all steps at that time.
+    counts_at_last: Counts,
 }
 
 impl Scheduler<'_, '_> {
@@ -236,6 +258,17 @@ impl Scheduler<'_, '_> {
         }
     }
 
+    /// Adds the oldest snapshot of each task to the next checkpoint.
+    fn add_snapshots(&mut self) -> Result<()> {
+        for (number, task) in self.tasks.iter_mut().enumerate() {
+            if let Some(snapshot) = task.queue.pop_front() {
+                task.has_finished = snapshot.task.is_final;
+                self.checkpointer.add_snapshot(number, snapshot)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for
     /// it.
     fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
@@ -243,14 +276,10 @@ impl Scheduler<'_, '_> {
             self.savepoints
                 .append(&mut self.coordinator.control.take_savepoint_requests());
         }
-        for (number, task) in self.tasks.iter_mut().enumerate() {
-            if let Some(snapshot) = task.queue.pop_front() {
-                task.has_finished = snapshot.task.is_final;
-                self.checkpointer.add_snapshot(number, snapshot)?;
-            }
-        }
         let stops = self.in_progress.take().is_some_and(|barrier| barrier.stops);
-        let result = self.checkpointer.complete(stops);
+        let result = self
+            .add_snapshots()
+            .and_then(|()| self.checkpointer.complete(stops));
         let mut totals = self.coordinator.plan.metrics.lock();
         totals.checkpoint_began = None;
         if result.is_err() {
@@ -263,14 +292,30 @@ impl Scheduler<'_, '_> {
         Ok(ending)
     }
 
+    /// Returns the time from the latest checkpoint to the next.
+    fn interval(&self) -> Duration {
+        let plan = self.coordinator.plan;
+        let interval = plan
+            .options
+            .checkpoints
+            .checkpoint_interval
+            .max(self.checkpointer.expected_pause() * MIN_INTERVAL_TO_PAUSE_RATIO);
+        let manifest_bytes = self.checkpointer.latest_manifest_bytes;
+        let idle_interval = Duration::from_secs_f64(manifest_bytes as f64 / IDLE_BYTES_PER_SECOND);
+        let is_idle = || {
+            self.coordinator.total_counts() == self.counts_at_last
+                && !self.checkpointer.has_unpublished_output()
+        };
+        if idle_interval > interval.max(Duration::from_secs(1)) && is_idle() {
+            idle_interval
+        } else {
+            interval
+        }
+    }
+
     /// Begins a checkpoint if one is due, and returns the time at which to look again.
     fn trigger_if_due(&mut self, is_stopping: bool) -> Result<Timestamp> {
-        let Coordinator {
-            plan,
-            control,
-            host,
-            ..
-        } = *self.coordinator;
+        let Coordinator { control, host, .. } = *self.coordinator;
         let now = host.now();
         self.savepoints
             .append(&mut control.take_savepoint_requests());
@@ -285,9 +330,9 @@ impl Scheduler<'_, '_> {
         }
         // The wall clock may have been set back.
         self.last_began = self.last_began.min(now);
-        let scheduled = self.last_began + plan.options.checkpoints.checkpoint_interval;
+        let scheduled = self.last_began + self.interval();
         let earliest = self.last_began + MIN_CHECKPOINT_GAP;
-        // An early checkpoint releases at-most-once output, or frees memory.
+        // An early checkpoint releases at-most-once output, or has been asked for by a step.
         let is_wanted = || {
             self.coordinator.held_for_at_most_once() > self.held_at_last
                 || self.checkpointer.sinks.attempt.budget.wants_checkpoint()
@@ -316,6 +361,7 @@ impl Scheduler<'_, '_> {
         self.in_progress = Some(barrier);
         self.last_began = now;
         self.held_at_last = self.coordinator.held_for_at_most_once();
+        self.counts_at_last = self.coordinator.total_counts();
         self.checkpointer.sinks.attempt.budget.note_checkpoint();
         self.coordinator.plan.metrics.lock().checkpoint_began = Some(Instant::now());
         self.signals.request(barrier);

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::CommitCallback;
+use panewise_sdk::checkpoint::{CommitCallback, SEGMENT_BYTES};
 use panewise_sdk::{Error, Result};
 
 use super::Coordinator;
@@ -35,11 +35,20 @@ pub(super) struct Checkpointer<'a> {
     listing: Option<Listing>,
     /// The state files and commit callbacks that the snapshots have given to the next checkpoint.
     next: NextCheckpoint,
+    /// The size of the manifest that this attempt stored last, or 0.
+    pub(super) latest_manifest_bytes: u64,
+    /// The longest that any task paused, for each of the latest two checkpoints.
+    latest_pauses: [Duration; 2],
 }
 
 #[derive(Default)]
 struct NextCheckpoint {
+    /// The state files that have not been written yet.
     files: Vec<NewFile>,
+    /// The number of state files, including those that have been written.
+    file_count: usize,
+    /// The total size of those files.
+    state_bytes: u64,
     /// The commit callbacks, each with the position of its step.
     callbacks: Vec<(usize, CommitCallback)>,
     /// The longest that any task has paused for its snapshot.
@@ -78,6 +87,8 @@ impl<'a> Checkpointer<'a> {
             state_files: BTreeSet::new(),
             listing: None,
             next: NextCheckpoint::default(),
+            latest_manifest_bytes: 0,
+            latest_pauses: [Duration::ZERO; 2],
         };
         (checkpointer, actions)
     }
@@ -104,6 +115,22 @@ impl<'a> Checkpointer<'a> {
         self.protocol.latest().manifest.id + 1
     }
 
+    /// Returns how long the next checkpoint is likely to pause a task. One long pause is ignored,
+    /// because its cause may have passed, such as a sink that stalled or a suspended machine.
+    pub(super) fn expected_pause(&self) -> Duration {
+        self.latest_pauses[0].min(self.latest_pauses[1])
+    }
+
+    /// Returns whether a sink may hold output, such as an open file, for a later checkpoint to publish.
+    pub(super) fn has_unpublished_output(&self) -> bool {
+        let steps = self.coordinator.plan.graph.steps();
+        let states = &self.protocol.latest().steps;
+        steps
+            .iter()
+            .zip(states)
+            .any(|(step, state)| step.sink().is_some() && !state.items.is_empty())
+    }
+
     /// Returns the numbers of rejected records that the latest checkpoint's counts lack.
     pub(super) fn rejected_since_latest(&self) -> RejectedByStep {
         let plan = self.coordinator.plan;
@@ -120,17 +147,23 @@ impl<'a> Checkpointer<'a> {
             pause,
             ..
         } = snapshot;
-        if !records.is_empty() {
+        for records in records.into_segments() {
             let token = self.sinks.attempt.token;
             let (segment, file) = LogSegment::new(
                 self.next_id(),
                 token,
-                self.next.files.len(),
+                self.next.file_count,
                 task_snapshot.groups,
-                records,
+                records?,
             );
+            self.next.file_count += 1;
+            self.next.state_bytes += segment.bytes;
             task_snapshot.steps[0].state.pieces.push(segment);
             self.next.files.push(file);
+            let unwritten: usize = self.next.files.iter().map(|file| file.bytes.len()).sum();
+            if unwritten >= SEGMENT_BYTES / 2 {
+                self.write_state_files()?;
+            }
         }
         self.next.callbacks.extend(callbacks);
         if !task_snapshot.is_final {
@@ -208,23 +241,32 @@ impl<'a> Checkpointer<'a> {
         Ok(None)
     }
 
+    /// Writes the next checkpoint's state files that are still in memory.
+    fn write_state_files(&mut self) -> Result<()> {
+        let files = mem::take(&mut self.next.files);
+        let Some(store) = &self.coordinator.store else {
+            return Ok(());
+        };
+        self.state_files
+            .extend(files.iter().map(|file| file.name.clone()));
+        store.put_state(files)
+    }
+
     /// Writes a checkpoint's state files, and then its manifest, without which a restore does not
     /// see the checkpoint.
     fn store(&mut self, manifest: &Manifest) -> Result<()> {
         let Some(store) = &self.coordinator.store else {
             return Ok(());
         };
-        let files = mem::take(&mut self.next.files);
-        let state_bytes: u64 = files.iter().map(|file| file.bytes.len() as u64).sum();
-        self.state_files
-            .extend(files.iter().map(|file| file.name.clone()));
-        store.put_state(files)?;
+        self.write_state_files()?;
         let (manifest_bytes, listing) = store.append(manifest)?;
         self.listing = Some(listing);
+        self.latest_manifest_bytes = manifest_bytes;
+        self.latest_pauses = [self.latest_pauses[1], self.next.longest_pause];
         let mut totals = self.coordinator.plan.metrics.lock();
         totals.record_checkpoint(
             manifest.id,
-            state_bytes + manifest_bytes,
+            self.next.state_bytes + manifest_bytes,
             self.next.longest_pause,
         );
         Ok(())

@@ -3,6 +3,7 @@
 
 mod disk;
 mod spill;
+mod spill_file;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

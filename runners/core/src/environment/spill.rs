@@ -1,18 +1,20 @@
-//! Temporary files for state that does not fit in memory. The files have no names, so the operating
-//! system removes them however the process ends.
+//! The memory budget of a job, and the folder for the state that does not fit in memory.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use bytesize::ByteSize;
-use panewise_sdk::checkpoint::{Notifier, help_for};
+use panewise_sdk::Result;
+use panewise_sdk::checkpoint::Notifier;
 use panewise_sdk::spill::{MemoryBudget, SpillFile, SpillStorage};
-use panewise_sdk::{Error, Result};
 
+use super::spill_file::{BlockFile, TemporaryFile};
 use crate::options::RunOptions;
 use crate::sync::lock;
+
+/// The most temporary files that a job has open. Further spill files share them.
+const MAX_OPEN_FILES: usize = 64;
 
 /// Returns the memory budget of one attempt (one run of the job between restarts) in this process.
 /// The budget calls `notify` when it first spills.
@@ -28,6 +30,7 @@ pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget
     );
     let space = SpillFolder {
         path: folder,
+        open_files: Mutex::default(),
         first_use: LazyLock::new(move || notify(&notice)),
     };
     MemoryBudget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
@@ -52,58 +55,26 @@ fn total_memory() -> u64 {
 /// The folder in which spill files are created.
 struct SpillFolder<F> {
     path: PathBuf,
+    /// The temporary files. The one that was handed out last is at the back.
+    open_files: Mutex<VecDeque<Weak<Mutex<TemporaryFile>>>>,
     /// Notifies the user when the first file is created.
     first_use: LazyLock<(), F>,
-}
-
-/// Returns the error for a spill file in `folder` that cannot be created, written or read.
-fn spill_error(folder: &Path, error: io::Error) -> Error {
-    Error::failed(format_args!(
-        "its state is over the memory limit, and cannot be spilled in {}: {error}",
-        folder.display()
-    ))
-    .help(help_for(
-        &error,
-        "make room there, name another folder with --spill-dir, or raise --memory-limit",
-    ))
 }
 
 impl<F: FnOnce() + Send> SpillStorage for SpillFolder<F> {
     fn file(&self) -> Result<Arc<dyn SpillFile>> {
         LazyLock::force(&self.first_use);
-        let file = std::fs::create_dir_all(&self.path)
-            .and_then(|()| tempfile::tempfile_in(&self.path))
-            .map_err(|error| spill_error(&self.path, error))?;
-        Ok(Arc::new(TemporaryFile {
-            file: Mutex::new(file),
-            folder: self.path.clone(),
-        }))
-    }
-}
-
-/// A spill file that has no name.
-struct TemporaryFile {
-    file: Mutex<File>,
-    /// The folder that holds the file, for error messages.
-    folder: PathBuf,
-}
-
-impl TemporaryFile {
-    /// Seeks to `offset`, and runs `act` on the file.
-    fn at_offset(&self, offset: u64, act: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let mut file = lock(&self.file);
-        file.seek(SeekFrom::Start(offset))
-            .and_then(|_| act(&mut file))
-            .map_err(|error| spill_error(&self.folder, error))
-    }
-}
-
-impl SpillFile for TemporaryFile {
-    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.at_offset(offset, |file| file.write_all(bytes))
-    }
-
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.at_offset(offset, |file| file.read_exact(bytes))
+        let mut open_files = lock(&self.open_files);
+        open_files.retain(|file| file.strong_count() > 0);
+        let shared = match open_files.len() {
+            MAX_OPEN_FILES => open_files.pop_front().and_then(|file| file.upgrade()),
+            _ => None,
+        };
+        let storage = match shared {
+            Some(storage) => storage,
+            None => Arc::new(Mutex::new(TemporaryFile::create(&self.path)?)),
+        };
+        open_files.push_back(Arc::downgrade(&storage));
+        Ok(Arc::new(BlockFile::new(storage)))
     }
 }

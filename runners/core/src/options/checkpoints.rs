@@ -30,7 +30,8 @@ pub struct CheckpointOptions {
     #[arg(long, value_name = "PATH_OR_URL", help_heading = HEADING)]
     pub checkpoint_dir: Option<String>,
 
-    /// How often to take a checkpoint, and so how often exactly-once output appears
+    /// How often to take a checkpoint, and so how often exactly-once output appears. Slow
+    /// checkpoints and idle input lengthen the interval
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration, help_heading = HEADING)]
     pub checkpoint_interval: Duration,
 

@@ -18,6 +18,11 @@ const HEADING: &str = "Run options";
 const DEFAULT_BATCH_SIZE: usize = 4096;
 const DEFAULT_BUFFER: usize = 16;
 
+/// The size that is assumed for an element, to decide how many fit in memory.
+const ASSUMED_ELEMENT_BYTES: u64 = 256;
+/// The bytes that the batches in flight may take, however low the memory limit is.
+const MIN_BYTES_IN_FLIGHT: u64 = 16 << 20;
+
 /// The options that say how to run a pipeline. None of them changes the result.
 ///
 /// Add them to a program's own arguments with `#[command(flatten)]`, read them with
@@ -54,7 +59,8 @@ pub struct RunOptions {
     pub buffer: usize,
 
     /// The memory limit above which state is spilled to disk, such as 4GiB (by default three
-    /// quarters of the machine's or container's memory, or 1GiB for each worker on a cluster)
+    /// quarters of the machine's or container's memory, or 1GiB for each worker on a cluster). A
+    /// low limit also means smaller batches and fewer threads
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = HEADING)]
     pub memory_limit: Option<u64>,
 
@@ -167,6 +173,25 @@ impl RunOptions {
         Self {
             parallelism: Some(workers),
             ..self
+        }
+    }
+
+    /// Lowers `buffer` and then `batch_size`, until the batches in flight between `workers` workers
+    /// take an eighth of the given memory limit. A value that differs from its default is kept.
+    pub(crate) fn fit_batches_in_memory(&mut self, workers: usize) {
+        let Some(limit) = self.memory_limit else {
+            return;
+        };
+        let bytes = (limit / 8).max(MIN_BYTES_IN_FLIGHT) / workers.max(1) as u64;
+        let elements = usize::try_from(bytes / ASSUMED_ELEMENT_BYTES).unwrap_or(usize::MAX);
+        // A worker has two batches in hand, besides those in its queues.
+        if self.buffer == DEFAULT_BUFFER {
+            self.buffer = (elements / self.batch_size.max(1))
+                .saturating_sub(2)
+                .clamp(2, DEFAULT_BUFFER);
+        }
+        if self.batch_size == DEFAULT_BATCH_SIZE {
+            self.batch_size = (elements / (self.buffer + 2)).clamp(256, DEFAULT_BATCH_SIZE);
         }
     }
 

@@ -36,6 +36,11 @@ const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 /// number of others.
 const WORKER_MEMORY: u64 = 1 << 30;
 
+/// A job gets at most one thread for this many bytes of its memory limit.
+const MEMORY_PER_THREAD: u64 = 16 << 20;
+/// The number of threads that are allowed, however low the memory limit is.
+const MIN_THREAD_LIMIT: u64 = 4;
+
 /// Where a runner executes a plan's stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -148,7 +153,7 @@ impl Plan {
     pub fn new(
         mut graph: Graph,
         parallelism: usize,
-        tuning: Tuning,
+        mut tuning: Tuning,
         options: &RunOptions,
         placement: Placement,
         readers: Option<&BTreeMap<usize, usize>>,
@@ -158,6 +163,9 @@ impl Plan {
         let mut options = options.clone();
         if placement.is_cluster() {
             options.memory_limit.get_or_insert(WORKER_MEMORY);
+        } else {
+            options.fit_batches_in_memory(parallelism);
+            tuning.batch_size = tuning.batch_size.min(options.batch_size);
         }
         Ok(Self {
             graph,
@@ -170,6 +178,15 @@ impl Plan {
             promises,
             parallelism,
         })
+    }
+
+    /// Returns the number of threads on which a local runner should run its workers. That is one for
+    /// each worker, unless the memory limit has no room for the memory that allocators keep for each
+    /// thread.
+    pub fn threads(&self) -> usize {
+        let limit = self.options.memory_limit.unwrap_or(u64::MAX);
+        let affordable = (limit / MEMORY_PER_THREAD).max(MIN_THREAD_LIMIT);
+        affordable.min(self.parallelism as u64) as usize
     }
 
     /// Returns the graph of the pipeline's steps.

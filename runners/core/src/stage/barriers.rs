@@ -10,7 +10,9 @@
 
 use std::time::Duration;
 
-use panewise_sdk::checkpoint::{Barrier, CommitCallback, KeyGroups, RestoredState, Snapshot};
+use panewise_sdk::checkpoint::{
+    Barrier, CommitCallback, KeyGroups, RecordBuffer, RestoredState, Snapshot,
+};
 use panewise_sdk::operator::Flow;
 use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Error, Result};
@@ -29,7 +31,7 @@ pub struct StageSnapshot {
     /// stored.
     pub task: TaskSnapshot,
     /// The keyed-state records of the stage's first step, which is the only step that can have any.
-    pub records: Vec<u8>,
+    pub records: RecordBuffer,
     /// The callbacks to run once the checkpoint is committed, each with the position of its step.
     pub callbacks: Vec<(usize, CommitCallback)>,
     /// The duration of the piece of work in which the snapshot was taken, during which the stage
@@ -170,7 +172,7 @@ impl Stage {
             stops: false,
         });
         let mut steps = Vec::new();
-        let mut records = Vec::new();
+        let mut records = RecordBuffer::default();
         let mut callbacks = Vec::new();
         for (position, running) in self.operators.iter_mut().enumerate() {
             let mut snapshot = Snapshot::new(barrier, now);

@@ -319,13 +319,6 @@ impl Stage {
         let barrier = self.alignment.due(self.open_senders);
         // A source always has more to do, so the source is skipped until the barrier has passed.
         let skips_source = barrier.is_some() && self.reads_source;
-        if self.reads_source
-            && barrier.is_none()
-            && !draining
-            && self.attempt.budget.awaits_checkpoint()
-        {
-            return Ok(Activity::Waiting);
-        }
         let mut worked = false;
         loop {
             let busy = self

@@ -37,8 +37,8 @@ pub use signals::JobSignals;
 /// clock is adjusted.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
-/// The batches that a reader may be ahead of the slowest reader, on top of two full queues.
-const EXTRA_LEAD_BATCHES: usize = 32;
+/// The batches that a reader may be ahead of the slowest reader. What it reads ahead waits in state.
+const MAX_LEAD_BATCHES: usize = 8;
 
 /// Returns how long to sleep towards `deadline`, which is ten seconds at most.
 pub fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
@@ -427,7 +427,6 @@ fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
             }
         }
     }
-    let max_lead = 2 * plan.buffer() + EXTRA_LEAD_BATCHES;
     for reader in &readers {
         let others: Vec<_> = readers
             .iter()
@@ -441,7 +440,7 @@ fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
             active.aligner = Some(WatermarkAligner::new(
                 Arc::clone(&reader.progress),
                 others,
-                max_lead,
+                MAX_LEAD_BATCHES,
             ));
         }
     }

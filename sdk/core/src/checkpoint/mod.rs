@@ -13,6 +13,7 @@
 //! not yet made visible.
 
 mod disk;
+mod record_buffer;
 mod records;
 mod reject;
 mod revision;
@@ -30,6 +31,7 @@ use crate::spill::MemoryBudget;
 use crate::time::Timestamp;
 
 pub use disk::{Disk, help_for};
+pub use record_buffer::{RecordBuffer, SEGMENT_BYTES};
 pub(crate) use records::RecordWriter;
 pub use records::{KeyGroups, Record};
 pub use reject::Reject;
@@ -254,7 +256,7 @@ pub struct Snapshot {
     pub callbacks: Vec<CommitCallback>,
     /// The encoded [`Record`]s of the keyed state that has changed since the instance's previous
     /// snapshot.
-    pub records: Vec<u8>,
+    pub records: RecordBuffer,
     /// The id of the oldest checkpoint whose records are still needed for the instance's key
     /// groups.
     pub needs_since: u64,
@@ -275,7 +277,7 @@ impl Snapshot {
             items: Vec::new(),
             receipts: Vec::new(),
             callbacks: Vec::new(),
-            records: Vec::new(),
+            records: RecordBuffer::default(),
             needs_since: 0,
             floors: Vec::new(),
             watermark: None,

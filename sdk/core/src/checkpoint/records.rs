@@ -24,6 +24,7 @@ use std::any::type_name;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use super::RecordBuffer;
 use crate::codec::{self, KEY_GROUPS};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::window::Interval;
@@ -189,25 +190,25 @@ fn damaged() -> Error {
 
 /// A writer that appends the records of one table to a snapshot.
 pub(crate) struct RecordWriter<'a> {
-    bytes: &'a mut Vec<u8>,
+    pub(crate) buffer: &'a mut RecordBuffer,
     table: u8,
     /// The number of records written so far.
     count: usize,
-    /// The offset in `bytes` before which every record is verified.
+    /// The offset in `buffer` before which every record is verified.
     verify_until: usize,
 }
 
 impl<'a> RecordWriter<'a> {
     /// Creates a writer. If `verifies_all` is set, the writer verifies every record, and not only
     /// the first records and one in every `VERIFY_EVERY` of the rest.
-    pub(crate) fn new(bytes: &'a mut Vec<u8>, table: u8, verifies_all: bool) -> Self {
+    pub(crate) fn new(buffer: &'a mut RecordBuffer, table: u8, verifies_all: bool) -> Self {
         let verify_until = if verifies_all {
             usize::MAX
         } else {
-            bytes.len() + FULLY_VERIFIED_BYTES
+            buffer.len() + FULLY_VERIFIED_BYTES
         };
         Self {
-            bytes,
+            buffer,
             table,
             count: 0,
             verify_until,
@@ -216,9 +217,9 @@ impl<'a> RecordWriter<'a> {
 
     /// Creates a writer that verifies only one record in every `VERIFY_EVERY`. Use this for records
     /// that reach a checkpoint only together with records that are verified.
-    pub(crate) fn unchecked(bytes: &'a mut Vec<u8>, table: u8) -> Self {
+    pub(crate) fn unchecked(buffer: &'a mut RecordBuffer, table: u8) -> Self {
         Self {
-            bytes,
+            buffer,
             table,
             count: 0,
             verify_until: 0,
@@ -226,13 +227,20 @@ impl<'a> RecordWriter<'a> {
     }
 
     /// Appends complete, already encoded records of the same table.
-    pub(crate) fn copy(&mut self, records: &[u8]) {
-        self.bytes.extend_from_slice(records);
+    pub(crate) fn copy(&mut self, records: &[u8]) -> Result<()> {
+        self.buffer.make_room()?;
+        self.buffer.tail.extend_from_slice(records);
+        Ok(())
+    }
+
+    /// Appends a buffer of records of the same table.
+    pub(crate) fn append(&mut self, records: RecordBuffer) {
+        self.buffer.append(records);
     }
 
     /// Returns the size of the snapshot's records in bytes.
     pub(crate) fn len(&self) -> usize {
-        self.bytes.len()
+        self.buffer.len()
     }
 
     /// Writes a record that replaces the key's windows that end at or after `from`, or all of the
@@ -249,8 +257,10 @@ impl<'a> RecordWriter<'a> {
         T: Serialize + 't,
         Read: Serialize + DeserializeOwned,
     {
-        let start = self.len();
-        let bytes = &mut *self.bytes;
+        let is_among_first = self.len() < self.verify_until;
+        self.buffer.make_room()?;
+        let bytes = &mut self.buffer.tail;
+        let start = bytes.len();
         // The four zeros reserve room for the length of the body.
         bytes.extend_from_slice(&[codec::key_group(key)? as u8, self.table, 0, 0, 0, 0]);
         codec::append(bytes, key)?;
@@ -267,7 +277,7 @@ impl<'a> RecordWriter<'a> {
         bytes[start + 2..start + HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
 
         self.count += 1;
-        if start < self.verify_until || self.count.is_multiple_of(VERIFY_EVERY) {
+        if is_among_first || self.count.is_multiple_of(VERIFY_EVERY) {
             // Decoding the record now finds a type that could not be restored.
             let mut record = Record {
                 group: 0,
@@ -318,10 +328,11 @@ mod tests {
         let content = json!({"a": [1, -2, 0.5, null], "b": "text"});
         let expired = Interval::new(Timestamp::from_secs(-2), Timestamp::from_secs(-1));
         let windows = [(expired, &content), (Interval::GLOBAL, &content)];
-        let mut bytes = Vec::new();
-        RecordWriter::new(&mut bytes, 0, true)
+        let mut buffer = RecordBuffer::default();
+        RecordWriter::new(&mut buffer, 0, true)
             .write::<u32, Value, Value>(&7, None, windows.into_iter())
             .unwrap();
+        let bytes = buffer.tail;
         assert_eq!(read_windows(&bytes).unwrap(), [Interval::GLOBAL]);
 
         for cut in 1..bytes.len() {

@@ -24,6 +24,7 @@ mod encode;
 mod encoded;
 
 use std::any::type_name;
+use std::cell::Cell;
 use std::fmt;
 
 use serde::Serialize;
@@ -42,6 +43,9 @@ pub const KEY_GROUPS: usize = 128;
 /// The most levels of options, sequences and maps in one value. Decoding is recursive, so without a
 /// limit damaged input could use any amount of stack.
 const MAX_DEPTH: usize = 10_000;
+
+/// The largest buffer that a thread keeps for its next encoding.
+const MAX_REUSED_BYTES: usize = 1 << 16;
 
 /// The tag bytes. Checkpoints store these numbers.
 mod tag {
@@ -65,9 +69,26 @@ mod tag {
 
 /// Returns the canonical encoding of a value.
 pub(crate) fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(32);
+    with_encoding(value, <[u8]>::to_vec)
+}
+
+/// Calls `read` with the canonical encoding of a value, which is written to a reused buffer.
+#[inline]
+pub(crate) fn with_encoding<T: Serialize + ?Sized, R>(
+    value: &T,
+    read: impl FnOnce(&[u8]) -> R,
+) -> Result<R> {
+    thread_local! {
+        static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    }
+    let mut bytes = BUFFER.take();
+    bytes.clear();
     append(&mut bytes, value)?;
-    Ok(bytes)
+    let result = read(&bytes);
+    if bytes.capacity() <= MAX_REUSED_BYTES {
+        BUFFER.set(bytes);
+    }
+    Ok(result)
 }
 
 /// Appends the canonical encoding of a value to `bytes`.
@@ -137,10 +158,16 @@ pub(crate) fn round_trip<T: Serialize + DeserializeOwned>(value: &T) -> Result<T
 /// never change silently, because stored state is partitioned by key group.
 #[inline]
 pub(crate) fn key_group<K: Serialize>(key: &K) -> Result<usize> {
+    Ok((key_hash(key)? % KEY_GROUPS as u64) as usize)
+}
+
+/// Returns the hash from which [`key_group`] is computed. It is the same in every process and release.
+#[inline]
+pub(crate) fn key_hash<K: Serialize>(key: &K) -> Result<u64> {
     let mut encoder = Encoder::new(KeyHasher { hash: 0 });
     key.serialize(&mut encoder)
         .map_err(CodecError::while_encoding::<K>)?;
-    Ok((encoder.output.hash % KEY_GROUPS as u64) as usize)
+    Ok(encoder.output.hash)
 }
 
 /// Returns which of a transform's parallel `instances` owns a key group. Each instance owns a

@@ -1,8 +1,8 @@
 //! Lets a job's state grow larger than memory. The job's steps (transforms) share a
 //! [`MemoryBudget`], and spill the state that exceeds the budget to a [`SpillStorage`].
 //!
-//! Each step estimates how much memory its state takes. While the total is within the budget,
-//! nothing is spilled and no file is created.
+//! Each step estimates how much memory its state takes. While the total, with the serialised copy
+//! that a checkpoint makes, is within the budget, nothing is spilled and no file is created.
 
 mod buffer;
 pub(crate) mod sorted;
@@ -41,10 +41,9 @@ pub struct MemoryBudget {
     used: AtomicUsize,
     /// The number of live [`MemoryMeter`]s.
     meter_count: AtomicUsize,
-    /// The bytes of state that has been evicted to disk, but whose encoded copy stays in memory
-    /// until the next checkpoint writes it.
-    unsaved: AtomicUsize,
-    /// Whether a source or sink has requested an early checkpoint.
+    /// Whether a spill file has been created.
+    has_spilled: AtomicBool,
+    /// Whether a step has requested an early checkpoint.
     is_checkpoint_demanded: AtomicBool,
     storage: Box<dyn SpillStorage>,
 }
@@ -58,7 +57,7 @@ impl MemoryBudget {
             limit: memory / 3 * 2,
             used: 0.into(),
             meter_count: 0.into(),
-            unsaved: 0.into(),
+            has_spilled: false.into(),
             is_checkpoint_demanded: false.into(),
             storage,
         })
@@ -69,27 +68,31 @@ impl MemoryBudget {
         self.limit
     }
 
+    /// Returns the bytes that each container would get if the budget were divided equally.
+    pub(crate) fn share(&self) -> usize {
+        self.limit / self.meter_count.load(Relaxed).max(1)
+    }
+
     /// Creates an empty spill file.
     pub(crate) fn file(&self) -> Result<Arc<dyn SpillFile>> {
+        self.has_spilled.store(true, Relaxed);
         self.storage.file()
     }
 
-    /// Returns whether a checkpoint has been requested, or would free enough memory to be worth
-    /// taking early.
+    /// Returns whether a container should spill the serialised copy of its state that it is making for
+    /// a checkpoint, of which `copied_bytes` are in memory. It should if the job has ever spilled, or if
+    /// such copies of all containers may not fit beside the state.
+    #[inline]
+    pub(crate) fn must_spill_copy(&self, copied_bytes: usize) -> bool {
+        let used = self.used.load(Relaxed);
+        // A copy is no larger than its state.
+        let copies = used.min(copied_bytes.saturating_mul(self.meter_count.load(Relaxed)));
+        self.has_spilled.load(Relaxed) || used.saturating_add(copies) > self.limit
+    }
+
+    /// Returns whether an early checkpoint has been requested.
     pub fn wants_checkpoint(&self) -> bool {
         self.is_checkpoint_demanded.load(Relaxed)
-            || self.unsaved.load(Relaxed) > self.early_checkpoint_threshold()
-    }
-
-    /// Returns whether so much evicted state waits for the next checkpoint that the sources should
-    /// pause until that checkpoint begins.
-    pub fn awaits_checkpoint(&self) -> bool {
-        self.unsaved.load(Relaxed) > self.early_checkpoint_threshold() * 2
-    }
-
-    /// Returns the bytes of unsaved state above which an early checkpoint is worthwhile.
-    fn early_checkpoint_threshold(&self) -> usize {
-        (self.limit / 16).max(16 << 20)
     }
 
     /// Requests an early checkpoint.
@@ -97,10 +100,8 @@ impl MemoryBudget {
         self.is_checkpoint_demanded.store(true, Relaxed);
     }
 
-    /// Notes that a checkpoint has begun, which clears the count of unsaved bytes and any request
-    /// for a checkpoint.
+    /// Notes that a checkpoint has begun, which clears any request for one.
     pub fn note_checkpoint(&self) {
-        self.unsaved.store(0, Relaxed);
         self.is_checkpoint_demanded.store(false, Relaxed);
     }
 }
@@ -128,7 +129,7 @@ impl MemoryMeter {
 
     /// Returns the bytes that each container would get if the budget were divided equally.
     pub(crate) fn share(&self) -> usize {
-        self.budget.limit / self.budget.meter_count.load(Relaxed).max(1)
+        self.budget.share()
     }
 
     /// Returns the container's estimated size.
@@ -142,11 +143,6 @@ impl MemoryMeter {
         let difference = bytes.wrapping_sub(self.bytes);
         self.bytes = bytes;
         self.budget.used.fetch_add(difference, Relaxed);
-    }
-
-    /// Counts evicted state that must stay in memory until the next checkpoint.
-    pub(crate) fn add_unsaved(&self, bytes: usize) {
-        self.budget.unsaved.fetch_add(bytes, Relaxed);
     }
 
     /// Returns whether this container should spill, which it should if the job is over its budget.

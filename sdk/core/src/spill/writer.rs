@@ -13,8 +13,9 @@ use super::{MemoryBudget, SpillFile};
 use crate::codec;
 use crate::error::Result;
 
-/// The approximate size of the blocks in which values are written and read.
-const BLOCK_BYTES: usize = 64 << 10;
+/// The bounds on the approximate size of the blocks in which values are written and read.
+const MIN_BLOCK_BYTES: usize = 4 << 10;
+const MAX_BLOCK_BYTES: usize = 64 << 10;
 /// The size of a block's header, which holds the length of the block including the header.
 const HEADER_BYTES: usize = size_of::<u64>();
 /// The size at which the writer starts a new file, because a file is freed only as a whole.
@@ -73,9 +74,11 @@ impl SpillWriter {
         let mut values = values.into_iter().peekable();
         let mut block = vec![0; HEADER_BYTES];
         let mut end = start;
+        // A merge holds one block of each sequence in memory.
+        let block_bytes = (self.budget.share() / 128).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
         while let Some(value) = values.next() {
             codec::append(&mut block, &value)?;
-            if block.len() >= BLOCK_BYTES || values.peek().is_none() {
+            if block.len() >= block_bytes || values.peek().is_none() {
                 let length = block.len() as u64;
                 block[..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
                 file.write(end, &block)?;

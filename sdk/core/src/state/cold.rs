@@ -496,7 +496,7 @@ impl ColdKeys {
     pub(super) fn records(
         &self,
         from_hash: u64,
-        mut wants_more: impl FnMut(&[u8]) -> bool,
+        mut wants_more: impl FnMut(&[u8]) -> Result<bool>,
     ) -> Result<Option<u64>> {
         // A visit resumes at a hash, so it must finish all the keys that share the last hash.
         let mut last_hash = None;
@@ -506,7 +506,7 @@ impl ColdKeys {
                 resume_hash = Some(entry.sort_key);
                 return Ok(false);
             }
-            if self.live.contains(entry.serial) && !wants_more(Payload::parse(entry.bytes)?.record)
+            if self.live.contains(entry.serial) && !wants_more(Payload::parse(entry.bytes)?.record)?
             {
                 last_hash = Some(entry.sort_key);
             }
@@ -607,7 +607,7 @@ mod tests {
             while let Some(hash) = from {
                 let visit = |record: &[u8]| {
                     seen.push(record.to_vec());
-                    seen.len() % 7 != 0
+                    Ok(seen.len() % 7 != 0)
                 };
                 from = cold.records(hash, visit).unwrap();
             }

@@ -14,7 +14,7 @@ use super::cold::ColdKeyInfo;
 use super::journal::KeyState;
 use super::rows::{Patch, Rows};
 use super::store::Store;
-use super::table::Slot;
+use super::table::{Lookup, Slot};
 use crate::checkpoint::{Record, RecordWriter};
 use crate::element::{Data, Key};
 use crate::error::Result;
@@ -121,6 +121,29 @@ pub(crate) type Entries<K, E> = Store<(K, Interval), E>;
 impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, W: Data>
     Entries<K, Entry<H, P, R, W>>
 {
+    /// Looks up many entries, and prefetches them with their rows. `read_head` must read the parts
+    /// of a head that are to be prefetched, and may return any number that depends on them.
+    pub(crate) fn look_up_all<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k (K, Interval)> + Clone,
+        read_head: impl Fn(&H) -> i64,
+        found: &mut Vec<Lookup>,
+    ) {
+        self.table.look_up_all(keys, found);
+        self.table.prefetch_found(found, |entry| {
+            read_head(&entry.head) ^ entry.rows.len() as i64
+        });
+        self.table
+            .prefetch_found(found, |entry| entry.rows.prefetch());
+    }
+
+    /// Prefetches the entries in some slots, as [`Self::look_up_all`] does.
+    pub(crate) fn prefetch_slots(&self, slots: &[Slot], read_head: impl Fn(&H) -> i64) {
+        self.table.prefetch_slots(slots, |entry| {
+            read_head(&entry.head) ^ entry.rows.prefetch()
+        });
+    }
+
     /// Returns the slot of an entry, and adds the entry if it is new, or reads it back from disk if
     /// it is cold. If the entry was cold, also returns the due times and watermark hold that were
     /// recorded when the entry was evicted.

@@ -12,12 +12,14 @@
 //! rewrite.
 
 use std::hash::Hash;
+use std::sync::Arc;
 
 use super::LOOK_AHEAD;
 use super::cold::ColdKeys;
 use super::table::{Slot, Table};
-use crate::checkpoint::{Record, RecordWriter};
+use crate::checkpoint::{Record, RecordBuffer, RecordWriter};
 use crate::error::Result;
+use crate::spill::MemoryBudget;
 use crate::time::Timestamp;
 
 /// The approximate maximum ratio of the log's size to the state's size. The bound holds because a
@@ -30,6 +32,9 @@ const ELEMENT_BYTES: usize = 16;
 const MAX_ROUND_SNAPSHOTS: usize = 128;
 /// The number of removals that the journal remembers even if the table has fewer keys.
 const MIN_REMEMBERED_REMOVALS: usize = 4096;
+/// The size of evicted keys' records below which no early checkpoint is requested, however small the
+/// memory budget is.
+const MIN_EVICTED_BYTES_FOR_CHECKPOINT: usize = 16 << 20;
 
 /// The state that a table holds for one key, which can be written to and read from checkpoint
 /// records. The state consists of *parts*, which are windows, or rows of a sorted map.
@@ -106,7 +111,7 @@ pub(super) struct Journal<K> {
     removed: Vec<Removal<K>>,
     /// The records of the keys that have been evicted since the last snapshot, with the removals
     /// that came before them.
-    evicted: Vec<u8>,
+    evicted: RecordBuffer,
     /// Whether the next snapshot writes every key, and so needs none of the fields above.
     starts_over: bool,
     /// Whether anything has changed or expired since the last round began.
@@ -133,7 +138,7 @@ impl<K> Journal<K> {
             changed: Vec::new(),
             changed_from: Vec::new(),
             removed: Vec::new(),
-            evicted: Vec::new(),
+            evicted: RecordBuffer::default(),
             starts_over: false,
             is_stale: true,
             round: None,
@@ -180,18 +185,35 @@ impl<K> Journal<K> {
         }
     }
 
-    /// Keeps the complete record of an evicted key for the next snapshot. The round would otherwise
-    /// miss the key, if the round has already rewritten the cold keys but has not yet reached the
-    /// key's slot.
-    pub(super) fn evict<V: KeyState<K>>(&mut self, record: &[u8], table: u8) -> Result<()> {
+    /// Writes the removals so far to the records that may be spilled under `budget`. Call this before
+    /// keys are evicted.
+    ///
+    /// A key adds a record each time that it is evicted, so once those records are large, this method
+    /// requests an early checkpoint, which takes them.
+    pub(super) fn spill_removals<V: KeyState<K>>(
+        &mut self,
+        table: u8,
+        budget: &Arc<MemoryBudget>,
+    ) -> Result<()> {
+        if self.evicted.len() > budget.limit().max(MIN_EVICTED_BYTES_FOR_CHECKPOINT) {
+            budget.demand_checkpoint();
+        }
+        self.evicted.spill_under(budget);
         let mut records = RecordWriter::unchecked(&mut self.evicted, table);
         for removal in self.removed.drain(..) {
             V::write_removal(&removal.key, removal.window_end, &mut records)?;
         }
-        if !self.starts_over {
-            records.copy(record);
-        }
         Ok(())
+    }
+
+    /// Keeps the complete record of an evicted key for the next snapshot. The round would otherwise
+    /// miss the key, if the round has already rewritten the cold keys but has not yet reached the
+    /// key's slot.
+    pub(super) fn evict(&mut self, record: &[u8], table: u8) -> Result<()> {
+        if self.starts_over {
+            return Ok(());
+        }
+        RecordWriter::unchecked(&mut self.evicted, table).copy(record)
     }
 
     /// Records that windows may have expired, so that a new round is worthwhile.
@@ -200,8 +222,7 @@ impl<K> Journal<K> {
     }
 
     /// Forgets all changes and slots, and makes the next snapshot write every key instead. That
-    /// snapshot holds all the state in memory at once, so this is only for tables without cold
-    /// keys.
+    /// snapshot takes long, so this is only for tables without cold keys.
     pub(super) fn start_over(&mut self) {
         *self = Self {
             starts_over: true,
@@ -286,8 +307,8 @@ impl<K: Hash + Eq> Journal<K> {
             let mut min_keys_left = cold_keys / MAX_ROUND_SNAPSHOTS;
             round.next_cold_hash = cold.records(from_hash, |record| {
                 min_keys_left = min_keys_left.saturating_sub(1);
-                records.copy(record);
-                records.len() < target_len || min_keys_left > 0
+                records.copy(record)?;
+                Ok(records.len() < target_len || min_keys_left > 0)
             })?;
             if round.next_cold_hash.is_some() {
                 return Ok(());
@@ -326,7 +347,7 @@ impl<K: Hash + Eq> Journal<K> {
         table: &mut Table<K, V>,
         records: &mut RecordWriter<'_>,
     ) -> Result<()> {
-        records.copy(&std::mem::take(&mut self.evicted));
+        records.append(std::mem::take(&mut self.evicted));
         for removal in self.removed.drain(..) {
             V::write_removal(&removal.key, removal.window_end, records)?;
         }

@@ -9,6 +9,7 @@ mod cold;
 mod entries;
 mod journal;
 mod rows;
+mod sorted_map;
 mod store;
 mod table;
 mod timers;
@@ -20,6 +21,7 @@ pub(crate) use entries::{Entries, Entry};
 pub(crate) use rows::Rows;
 pub(crate) use store::{Store, StoreConfig};
 pub(crate) use table::{Lookup, Slot};
+pub(crate) use timers::Timers;
 pub(crate) use window_map::WindowMap;
 pub(crate) use windowed::Windowed;
 

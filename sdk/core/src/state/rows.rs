@@ -1,17 +1,24 @@
 //! An ordered map that tracks which of its rows have changed, so that a checkpoint writes only
 //! those rows.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::RangeBounds;
 
+use either::Either;
 use serde::{Serialize, Serializer};
 
+use super::sorted_map::SortedMap;
 use crate::spill::weight;
 
 /// An ordered map from *paths* of the type `P` to values. The map belongs to one key and window of
 /// a pipeline's state, so its own keys are called paths. A *row* is one path with its value.
-pub(crate) struct Rows<P, V> {
-    map: BTreeMap<P, V>,
+///
+/// Many keys have no rows, so an empty map takes only one word.
+pub(crate) struct Rows<P, V>(Option<Box<Filled<P, V>>>);
+
+/// The content of a [`Rows`] that has at least one row.
+struct Filled<P, V> {
+    map: SortedMap<P, V>,
     /// The paths that have changed since the last checkpoint, or `None` if the next checkpoint must
     /// write every row. A map starts with `None`, so changes cost nothing to track until the map is
     /// first checkpointed.
@@ -24,14 +31,11 @@ pub(super) type Patch<P, V> = (bool, Vec<(P, Option<V>)>);
 
 impl<P, V> Default for Rows<P, V> {
     fn default() -> Self {
-        Self {
-            map: BTreeMap::new(),
-            changed: None,
-        }
+        Self(None)
     }
 }
 
-impl<P: Ord + Clone, V> Rows<P, V> {
+impl<P: Ord + Clone, V> Filled<P, V> {
     /// Records that a row has changed. Stops tracking once there are more changes than rows,
     /// because writing every row is then cheaper.
     #[inline]
@@ -43,55 +47,102 @@ impl<P: Ord + Clone, V> Rows<P, V> {
             }
         }
     }
+}
 
+impl<P: Ord + Clone, V> Rows<P, V> {
+    #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.map.len()
+        self.0.as_ref().map_or(0, |filled| filled.map.len())
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.map.is_empty()
+        self.0.is_none()
     }
 
+    #[inline]
     pub(crate) fn get(&self, path: &P) -> Option<&V> {
-        self.map.get(path)
+        self.0.as_ref()?.map.get(path)
     }
 
     /// Returns a row's value, and marks the row as changed.
+    #[inline]
     pub(crate) fn get_mut(&mut self, path: &P) -> Option<&mut V> {
-        self.note_change(path);
-        self.map.get_mut(path)
+        let filled = self.0.as_mut()?;
+        filled.note_change(path);
+        filled.map.get_mut(path)
     }
 
+    #[inline]
     pub(crate) fn insert(&mut self, path: P, value: V) -> Option<V> {
-        self.note_change(&path);
-        self.map.insert(path, value)
+        let filled = self.0.get_or_insert_with(|| {
+            Box::new(Filled {
+                map: SortedMap::default(),
+                changed: None,
+            })
+        });
+        filled.note_change(&path);
+        filled.map.insert(path, value)
     }
 
     pub(crate) fn remove(&mut self, path: &P) -> Option<V> {
-        let value = self.map.remove(path)?;
-        self.note_change(path);
+        let value = self.0.as_mut()?.map.remove(path)?;
+        self.note_removal(path);
         Some(value)
     }
 
+    #[inline]
     pub(crate) fn first(&self) -> Option<(&P, &V)> {
-        self.map.first_key_value()
+        self.0.as_ref()?.map.first()
     }
 
+    #[inline]
+    pub(crate) fn last(&self) -> Option<(&P, &V)> {
+        self.0.as_ref()?.map.last()
+    }
+
+    #[inline]
     pub(crate) fn pop_first(&mut self) -> Option<(P, V)> {
-        let (path, value) = self.map.pop_first()?;
-        self.note_change(&path);
+        let (path, value) = self.0.as_mut()?.map.pop_first()?;
+        self.note_removal(&path);
         Some((path, value))
     }
 
+    /// Records that a row has been removed, and frees the map if that row was the last.
+    #[inline]
+    fn note_removal(&mut self, path: &P) {
+        match &mut self.0 {
+            Some(filled) if filled.map.len() > 0 => filled.note_change(path),
+            _ => self.clear(),
+        }
+    }
+
+    #[inline]
     pub(crate) fn range(
         &self,
         paths: impl RangeBounds<P>,
     ) -> impl DoubleEndedIterator<Item = (&P, &V)> {
-        self.map.range(paths)
+        match &self.0 {
+            Some(filled) => Either::Left(filled.map.range(paths)),
+            None => Either::Right(std::iter::empty()),
+        }
+    }
+
+    /// Returns all rows in order, and marks them as changed.
+    pub(crate) fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = (&P, &mut V)> {
+        self.mark_all_changed();
+        self.0.iter_mut().flat_map(|filled| filled.map.iter_mut())
     }
 
     pub(crate) fn clear(&mut self) {
-        *self = Self::default();
+        self.0 = None;
+    }
+
+    /// Reads the first and last rows, to prefetch them into the CPU cache. The returned number has no
+    /// meaning, and only keeps the compiler from removing the reads.
+    #[inline]
+    pub(super) fn prefetch(&self) -> i64 {
+        i64::from(self.first().map(|(path, _)| path) < self.last().map(|(path, _)| path))
     }
 
     /// Estimates the bytes in memory from the first two and last two rows.
@@ -100,43 +151,53 @@ impl<P: Ord + Clone, V> Rows<P, V> {
         P: Serialize,
         V: Serialize,
     {
-        if self.is_empty() {
+        let Some(filled) = &self.0 else {
             return 0;
-        }
-        let sample = self.map.iter().take(2).chain(self.map.iter().rev().take(2));
+        };
+        let sample = self.range(..).take(2).chain(self.range(..).rev().take(2));
         let sample_bytes: usize = sample
             .map(|(path, value)| weight(path) + weight(value))
             .sum();
         let row_bytes = sample_bytes / (2 * self.len()).min(4);
-        // A B-tree's nodes are about two thirds full, and each node has room for 11 rows.
-        (row_bytes * self.len() * 3 / 2).max(11 * size_of::<(P, V)>())
+        let unused_bytes = (filled.map.capacity() - self.len()) * size_of::<(P, V)>();
+        size_of::<Filled<P, V>>() + row_bytes * self.len() + unused_bytes
     }
 
     /// Makes the next patch hold every row.
     pub(super) fn mark_all_changed(&mut self) {
-        self.changed = None;
+        if let Some(filled) = &mut self.0 {
+            filled.changed = None;
+        }
+    }
+
+    /// Returns the paths that have changed, or `None` if the next patch replaces all rows.
+    fn changed(&self) -> Option<&BTreeSet<P>> {
+        self.0.as_ref()?.changed.as_ref()
     }
 
     /// Returns whether the next patch replaces all rows.
     pub(super) fn is_all_changed(&self) -> bool {
-        self.changed.is_none() || self.map.is_empty()
+        self.changed().is_none()
     }
 
     /// Marks all rows as unchanged, after they have been written to a checkpoint.
     pub(super) fn forget_changes(&mut self) {
-        self.changed = Some(BTreeSet::new());
+        if let Some(filled) = &mut self.0 {
+            filled.changed = Some(BTreeSet::new());
+        }
     }
 
     /// Applies a patch during a restore, and returns the number of rows in the patch.
     pub(super) fn apply(&mut self, (is_whole, rows): Patch<P, V>) -> usize {
         let row_count = rows.len();
         if is_whole {
-            self.map.clear();
+            self.clear();
         }
+        self.mark_all_changed();
         for (path, value) in rows {
             match value {
-                Some(value) => self.map.insert(path, value),
-                None => self.map.remove(&path),
+                Some(value) => self.insert(path, value),
+                None => self.remove(&path),
             };
         }
         self.forget_changes();
@@ -147,14 +208,10 @@ impl<P: Ord + Clone, V> Rows<P, V> {
 /// Serialises the [`Patch`] of the rows that have changed.
 impl<P: Ord + Clone + Serialize, V: Serialize> Serialize for Rows<P, V> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let rows: Vec<_> = match &self.changed {
-            Some(changed) if !self.is_all_changed() => changed
-                .iter()
-                .map(|path| (path, self.map.get(path)))
-                .collect(),
-            _ => self
-                .map
-                .iter()
+        let rows: Vec<_> = match self.changed() {
+            Some(changed) => changed.iter().map(|path| (path, self.get(path))).collect(),
+            None => self
+                .range(..)
                 .map(|(path, value)| (path, Some(value)))
                 .collect(),
         };

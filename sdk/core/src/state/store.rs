@@ -19,7 +19,7 @@ use super::LOOK_AHEAD;
 use super::cold::{ColdKeyInfo, ColdKeys, PROCESSING_TIME, TakenKey};
 use super::journal::{Journal, KeyState, MAX_LOG_RATIO};
 use super::table::{Lookup, Slot, Table};
-use crate::checkpoint::{Attempt, KeyGroups, Record, RecordWriter};
+use crate::checkpoint::{Attempt, KeyGroups, Record, RecordBuffer, RecordWriter};
 use crate::codec;
 use crate::element::Key;
 use crate::error::Result;
@@ -179,7 +179,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// Brings a key that is not in memory into the table, by thawing the key or by adding it as a
     /// new key. Returns the key's slot, and its `ColdKeyInfo` if the key was cold.
     #[inline]
-    pub(super) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<ColdKeyInfo>)> {
+    pub(crate) fn admit(&mut self, lookup: Lookup, key: K) -> Result<(Slot, Option<ColdKeyInfo>)> {
         if let Some(cold) = &mut self.cold
             && let Some(taken) = cold.keys.take(&codec::encode(&key)?)?
         {
@@ -278,7 +278,13 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
             let bytes = self.table.slots().map(|slot| self.weight_of(slot)).sum();
             self.meter.set(bytes);
         }
-        if !self.meter.is_over() {
+        let must_evict = self.meter.is_over();
+        if (must_evict || self.has_cold())
+            && let Some(journal) = &mut self.journal
+        {
+            journal.spill_removals::<V>(self.table_number, self.meter.budget())?;
+        }
+        if !must_evict {
             return Ok(false);
         }
         self.evict_half(release)?;
@@ -303,9 +309,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         let used_slots = self.table.slots().filter(was_used);
 
         let mut bytes_left = self.meter.bytes();
-        let mut unsaved_bytes = 0;
         let mut encoded_key = Vec::new();
-        let mut record = Vec::new();
+        let mut record = RecordBuffer::default();
         for slot in unused_slots.chain(used_slots) {
             if bytes_left <= self.meter.bytes() / 2 {
                 break;
@@ -324,10 +329,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
             let mut writer = RecordWriter::unchecked(&mut record, self.table_number);
             state.write(key, None, &mut writer)?;
             if let Some(journal) = &mut self.journal {
-                journal.evict::<V>(&record, self.table_number)?;
-                unsaved_bytes += record.len();
+                journal.evict(record.tail(), self.table_number)?;
             }
-            cold.put(&encoded_key, cold_info, &record)?;
+            cold.put(&encoded_key, cold_info, record.tail())?;
             self.table.remove(slot);
         }
         cold.flush()?;
@@ -336,7 +340,6 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
             is_used: Vec::new(),
         }));
         self.meter.set(bytes_left);
-        self.meter.add_unsaved(unsaved_bytes);
         Ok(())
     }
 
@@ -362,6 +365,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         let Some(journal) = &mut self.journal else {
             return Ok(id);
         };
+        records.buffer.spill_under(self.meter.budget());
         let cold = self.cold.as_ref().map(|cold| &cold.keys);
         journal.save(&mut self.table, cold, id, batch_size, &mut records)
     }

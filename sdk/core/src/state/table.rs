@@ -190,6 +190,16 @@ impl<K: Hash + Eq, V> Table<K, V> {
         (slot != NO_SLOT).then_some(slot)
     }
 
+    /// Returns the slot of a key that was looked up, even if keys have been removed since.
+    #[inline(always)]
+    pub(crate) fn find_again(&self, lookup: Lookup, key: &K) -> Option<Slot> {
+        if self.get(lookup.slot).is_some_and(|(held, _)| held == key) {
+            return Some(lookup.slot);
+        }
+        let slot = self.probe(lookup.hash, key);
+        (slot != NO_SLOT).then_some(slot)
+    }
+
     /// Adds a key that [`Self::find`] did not find.
     pub(crate) fn insert(&mut self, lookup: Lookup, key: K, value: V) -> Slot {
         let slot = match self.free.pop() {
@@ -280,7 +290,11 @@ impl<K: Hash + Eq, V> Table<K, V> {
         if self.entries.len() < MIN_SLOTS_TO_SHRINK || self.len() > self.entries.len() / 8 {
             return false;
         }
-        for (key, value) in std::mem::take(self).entries.into_iter().flatten() {
+        let empty = Self {
+            hasher: self.hasher.clone(),
+            ..Self::default()
+        };
+        for (key, value) in std::mem::replace(self, empty).entries.into_iter().flatten() {
             self.insert(self.look_up(&key), key, value);
         }
         true

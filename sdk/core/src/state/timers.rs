@@ -8,12 +8,19 @@
 //! Timers are never cancelled. The code that uses the wheel checks whether each timer is still
 //! wanted when the timer is due.
 
+use std::ops::RangeInclusive;
+
+use super::LOOK_AHEAD;
 use crate::time::Timestamp;
 
 /// The number of bits in a digit.
 const DIGIT_BITS: usize = 6;
 /// The number of digits in a time.
 const LEVELS: usize = 64_usize.div_ceil(DIGIT_BITS);
+
+/// The most timers that [`Timers::advance_partly`] takes from one bucket, unless they have equal
+/// times. A fuller bucket is first divided among the lower levels.
+const MAX_TIMERS_AT_ONCE: usize = 1024;
 
 /// A timer in a bucket.
 struct Timer<T> {
@@ -47,6 +54,11 @@ fn ticks(time: Timestamp) -> u64 {
     time.as_micros().cast_unsigned() ^ (1 << 63)
 }
 
+/// Converts the result of [`ticks`] back to a time.
+fn time_of(ticks: u64) -> Timestamp {
+    Timestamp::from_micros((ticks ^ (1 << 63)).cast_signed())
+}
+
 /// Returns the digit of a time for the given level.
 fn digit(ticks: u64, level: usize) -> usize {
     (ticks >> (level * DIGIT_BITS)) as usize % (1 << DIGIT_BITS)
@@ -58,10 +70,16 @@ impl<T> Timers<T> {
         (ticks ^ self.now).ilog2() as usize / DIGIT_BITS
     }
 
+    /// Returns whether a time is after the current time.
+    #[inline]
+    pub(crate) fn is_ahead(&self, time: Timestamp) -> bool {
+        ticks(time) > self.now
+    }
+
     /// Sets a timer. A timer that is not after the current time is ignored.
     #[inline]
     pub(crate) fn set(&mut self, time: Timestamp, value: T) {
-        if ticks(time) > self.now {
+        if self.is_ahead(time) {
             if self.buckets.is_empty() {
                 self.buckets.resize_with(LEVELS << DIGIT_BITS, Vec::new);
             }
@@ -81,20 +99,59 @@ impl<T> Timers<T> {
         self.buckets[(level << DIGIT_BITS) + digit].push(timer);
     }
 
-    /// Returns the time of the earliest timer.
-    pub(crate) fn earliest(&self) -> Option<Timestamp> {
+    /// Returns the earliest bucket that holds a timer, and the ticks that the bucket covers.
+    fn first_bucket(&self) -> Option<(&[Timer<T>], RangeInclusive<u64>)> {
         let level = self.occupied.iter().position(|&bits| bits != 0)?;
-        let bucket =
-            &self.buckets[(level << DIGIT_BITS) + self.occupied[level].trailing_zeros() as usize];
-        bucket
-            .iter()
-            .map(|timer| Timestamp::from_micros((timer.at ^ (1 << 63)).cast_signed()))
-            .min()
+        let digit = self.occupied[level].trailing_zeros() as usize;
+        let shift = level * DIGIT_BITS;
+        let higher_digits = self.now >> shift >> DIGIT_BITS << DIGIT_BITS;
+        let first = (higher_digits | digit as u64) << shift;
+        let last = first | ((1 << shift) - 1);
+        Some((&self.buckets[(level << DIGIT_BITS) + digit], first..=last))
     }
 
-    /// Advances the current time to `time`, and appends the values of the timers that are now due
-    /// to `due`.
-    pub(crate) fn advance(&mut self, time: Timestamp, due: &mut Vec<T>) {
+    /// Returns the time of the earliest timer.
+    pub(crate) fn earliest(&self) -> Option<Timestamp> {
+        let (bucket, _) = self.first_bucket()?;
+        bucket.iter().map(|timer| time_of(timer.at)).min()
+    }
+
+    /// Returns a time that is after the current time and no later than any timer, or `None` if there
+    /// is no timer. Unlike [`Self::earliest`], this method reads no timer.
+    pub(crate) fn lower_bound(&self) -> Option<Timestamp> {
+        self.first_bucket()
+            .map(|(_, ticks)| time_of(*ticks.start()))
+    }
+
+    /// Advances the current time towards `limit`, but stops early once some hundreds of timers have
+    /// become due. Passes those timers to `take` as [`Self::advance`] does.
+    pub(crate) fn advance_partly(&mut self, limit: Timestamp, mut take: impl FnMut(Timestamp, T)) {
+        let mut taken = 0;
+        while taken < LOOK_AHEAD
+            && let Some((bucket, covered)) = self.first_bucket()
+            && *covered.start() <= ticks(limit)
+        {
+            let to = if bucket.len() > MAX_TIMERS_AT_ONCE {
+                *covered.start()
+            } else {
+                ticks(limit).min(*covered.end())
+            };
+            self.advance(time_of(to), |time, value| {
+                taken += 1;
+                take(time, value);
+            });
+        }
+    }
+
+    /// Resets the current time to the start of time. The wheel must be empty.
+    pub(crate) fn restart(&mut self) {
+        self.now = 0;
+    }
+
+    /// Advances the current time to `time`, and passes the time and value of each timer that is now
+    /// due to `take`. The timers are not sorted, but those with equal times keep the order in which
+    /// they were set.
+    pub(crate) fn advance(&mut self, time: Timestamp, mut take: impl FnMut(Timestamp, T)) {
         let to = ticks(time);
         if to <= self.now {
             return;
@@ -116,7 +173,7 @@ impl<T> Timers<T> {
                 taken &= taken - 1;
                 for timer in std::mem::take(&mut self.buckets[bucket]) {
                     if timer.at <= to {
-                        due.push(timer.value);
+                        take(time_of(timer.at), timer.value);
                     } else {
                         self.place(timer);
                     }
@@ -148,7 +205,7 @@ mod tests {
                 list.sort();
                 now += random.random_range(0..scale);
                 let mut due = Vec::new();
-                wheel.advance(Timestamp::from_micros(now), &mut due);
+                wheel.advance(Timestamp::from_micros(now), |_, value| due.push(value));
                 due.sort();
                 assert_eq!(
                     due,

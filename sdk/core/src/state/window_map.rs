@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 
+use either::Either;
 use smallvec::SmallVec;
 
 use crate::model::window::Interval;
@@ -71,7 +72,7 @@ impl<T> Default for WindowMap<T> {
 }
 
 impl<T> WindowMap<T> {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         match self {
             Self::Few(few) => few.len(),
             Self::Many(many) => many.len(),
@@ -148,9 +149,9 @@ impl<T> WindowMap<T> {
     /// Returns the window that ends last, or `None` if finding that window would need a tree
     /// search.
     #[inline]
-    pub(super) fn peek_last(&self) -> Option<Interval> {
+    pub(super) fn peek_last(&self) -> Option<&(Interval, T)> {
         match self {
-            Self::Few(few) => few.last().map(|&(window, _)| window),
+            Self::Few(few) => few.last(),
             Self::Many(_) => None,
         }
     }
@@ -200,21 +201,17 @@ impl<T> WindowMap<T> {
 
     /// Returns the windows that end at or after `end`, in order.
     #[inline]
-    pub(super) fn since(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
-        // One of the two is empty. Chaining them gives both variants the same iterator type.
-        let (few, many) = match self {
-            Self::Few(few) => (&few[..], None),
-            Self::Many(many) => (&[][..], Some(many.range(SortKey::first_ending_at(end)..))),
-        };
-        let few = few
-            .iter()
-            .filter(move |(window, _)| window.end >= end)
-            .map(|(window, value)| (*window, value));
-        few.chain(
-            many.into_iter()
-                .flatten()
-                .map(|(key, value)| (key.window(), value)),
-        )
+    pub(crate) fn since(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
+        match self {
+            Self::Few(few) => {
+                let first = few.partition_point(|(window, _)| window.end < end);
+                Either::Left(few[first..].iter().map(|(window, value)| (*window, value)))
+            }
+            Self::Many(many) => {
+                let entries = many.range(SortKey::first_ending_at(end)..);
+                Either::Right(entries.map(|(key, value)| (key.window(), value)))
+            }
+        }
     }
 
     /// Removes the windows that end at or after `end`.
@@ -241,24 +238,15 @@ impl<T> WindowMap<T> {
         }
     }
 
-    /// Visits the windows that end at or before `end`, in order.
+    /// Returns the windows that end at or before `end`, in order.
     #[inline]
-    pub(crate) fn visit_until(&self, end: Timestamp, mut visit: impl FnMut(&T)) {
-        match self {
-            Self::Few(few) => {
-                for (_, value) in few.iter().take_while(|(window, _)| window.end <= end) {
-                    visit(value);
-                }
-            }
+    pub(crate) fn until(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
+        let all = match self {
+            Self::Few(few) => Either::Left(few.iter().map(|(window, value)| (*window, value))),
             Self::Many(many) => {
-                let last = SortKey {
-                    end,
-                    start: Timestamp::MAX,
-                };
-                for (_, value) in many.range(..=last) {
-                    visit(value);
-                }
+                Either::Right(many.iter().map(|(key, value)| (key.window(), value)))
             }
-        }
+        };
+        all.take_while(move |(window, _)| window.end <= end)
     }
 }

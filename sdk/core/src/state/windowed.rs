@@ -29,21 +29,42 @@ use crate::time::{Timestamp, least};
 /// The number of a key's windows whose size is measured to estimate the key's memory.
 const WEIGHED_WINDOWS: usize = 8;
 
+/// Data that the owner derives from a key's windows. It is not stored, and is dropped when the key
+/// is evicted.
+pub(crate) trait KeyCache: Default {
+    /// Returns whether the cache holds data. That data is assumed to be as large as the windows.
+    fn is_filled(&self) -> bool;
+}
+
+impl KeyCache for () {
+    fn is_filled(&self) -> bool {
+        false
+    }
+}
+
+impl<T> KeyCache for Option<T> {
+    fn is_filled(&self) -> bool {
+        self.is_some()
+    }
+}
+
 /// The state of one key.
-pub(crate) struct KeyWindows<T> {
+pub(crate) struct KeyWindows<T, X> {
     pub(crate) windows: WindowMap<T>,
     /// The watermark before which none of the key's windows needs a visit. When a session window
     /// grows, the wake time is not moved later. That costs one needless visit instead of a new
     /// timer for each element.
     pub(crate) timer: Timestamp,
+    pub(crate) cache: X,
 }
 
-impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
+impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> KeyState<K> for KeyWindows<T, X> {
     #[inline]
     fn empty() -> Self {
         Self {
             windows: WindowMap::default(),
             timer: Timestamp::MAX,
+            cache: X::default(),
         }
     }
 
@@ -72,8 +93,13 @@ impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
             .map(|(_, content)| size_of::<Interval>() + weight(content))
             .sum();
         let window_bytes = sample_bytes * self.windows.len().max(WEIGHED_WINDOWS) / WEIGHED_WINDOWS;
+        let cache_bytes = if self.cache.is_filled() {
+            window_bytes
+        } else {
+            0
+        };
         // `Self` includes room for one inline window, which `window_bytes` also counts.
-        size_of::<Self>() - size_of::<(Interval, T)>() + window_bytes
+        size_of::<Self>() - size_of::<(Interval, T)>() + window_bytes + cache_bytes
     }
 
     #[inline]
@@ -103,8 +129,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> KeyState<K> for KeyWindows<T> {
 ///
 /// Code that changes a window must call [`Store::note_change`]. Removing an expired window needs no
 /// such call, because a checkpoint stores the time up to which windows have expired.
-pub(crate) struct Windowed<K, T> {
-    pub(crate) store: Store<K, KeyWindows<T>>,
+pub(crate) struct Windowed<K, T, X = ()> {
+    pub(crate) store: Store<K, KeyWindows<T, X>>,
     timers: Timers<Slot>,
     watermark: Timestamp,
     /// The keys that are left to visit for the current watermark, in reverse order.
@@ -113,7 +139,7 @@ pub(crate) struct Windowed<K, T> {
     not_prefetched: usize,
 }
 
-impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
+impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> Windowed<K, T, X> {
     /// Returns a watermark before which no key needs a visit, or `None` if no key will need one.
     pub(crate) fn next_wake(&self) -> Option<Timestamp> {
         if self.store.is_empty() {
@@ -132,18 +158,19 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         }
     }
 
-    /// Looks up many keys, and prefetches the last window of each key.
+    /// Looks up many keys, and prefetches the last window of each key with the memory that `read`
+    /// accesses for that window.
     pub(crate) fn look_up_all<'k>(
         &self,
         keys: impl Iterator<Item = &'k K> + Clone,
+        read: impl Fn(&T) -> i64,
         found: &mut Vec<Lookup>,
     ) {
         self.store.table.look_up_all(keys, found);
         self.store.table.prefetch_found(found, |state| {
-            state
-                .windows
-                .peek_last()
-                .map_or(0, |window| window.end.as_micros())
+            state.windows.peek_last().map_or(0, |(window, content)| {
+                window.end.as_micros() ^ read(content)
+            })
         });
     }
 
@@ -189,7 +216,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
         &mut self,
         mut release: impl FnMut(Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
-        let cold_info = |slot, state: &mut KeyWindows<T>| ColdKeyInfo {
+        let cold_info = |slot, state: &mut KeyWindows<T, X>| ColdKeyInfo {
             due: [state.timer, release(slot, &mut state.windows)],
             ..ColdKeyInfo::default()
         };
@@ -235,7 +262,8 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
             self.timers = Timers::default();
             self.due.extend(self.store.table.slots().rev());
         } else {
-            self.timers.advance(watermark, &mut self.due);
+            self.timers
+                .advance(watermark, |_, slot| self.due.push(slot));
             self.due.reverse();
         }
         self.not_prefetched = self.due.len();
@@ -307,7 +335,7 @@ impl<K: Key, T: Serialize + DeserializeOwned> Windowed<K, T> {
     /// Returns the key to visit now. The same key is returned until [`Self::set_timer`] is called
     /// for it.
     #[inline]
-    pub(crate) fn current_due_key(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T>)> {
+    pub(crate) fn current_due_key(&mut self) -> Option<(Slot, &K, &mut KeyWindows<T, X>)> {
         loop {
             let slot = *self.due.last()?;
             if self.due.len() <= self.not_prefetched {
@@ -357,7 +385,7 @@ mod tests {
     use rand::{Rng, SeedableRng};
 
     use super::*;
-    use crate::checkpoint::KeyGroups;
+    use crate::checkpoint::{KeyGroups, RecordBuffer};
     use crate::spill::MemoryBudget;
     use crate::state::journal::MAX_LOG_RATIO;
 
@@ -443,12 +471,16 @@ mod tests {
                 }
                 now += random.random_range(0..2);
                 expire(&mut state, window(now).end);
-                let mut records = Vec::new();
+                let mut records = RecordBuffer::default();
                 let since = state
                     .store
                     .save(id, 1, RecordWriter::new(&mut records, 0, false))
                     .unwrap();
-                log.push((id, records));
+                log.extend(
+                    records
+                        .into_segments()
+                        .map(|segment| (id, segment.unwrap())),
+                );
                 log.retain(|&(id, _)| id >= since);
 
                 let mut restored = windowed();

@@ -11,6 +11,8 @@ use std::marker::PhantomData;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use crate::connector::source::Watermark;
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
@@ -33,7 +35,7 @@ impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
     type Input = T;
     type Output = T;
     /// The times of the elements that were kept, in microseconds and in ascending order.
-    type State = Vec<i64>;
+    type State = SmallVec<[i64; 2]>;
     type RowKey = ();
     type Row = ();
     type Continuation = ();
@@ -57,7 +59,9 @@ impl<K: Key, T: Data> KeyedFn for Deduplicate<K, T> {
         // Forget the times that are too old to match any element that is still expected.
         let forget_before = earliest_expected.plus(-self.horizon_micros).as_micros();
         let expired = kept_times.partition_point(|&kept| kept < forget_before);
-        kept_times.drain(..expired);
+        if expired > 0 {
+            kept_times.drain(..expired);
+        }
 
         let range_start = time.plus(-self.horizon_micros).as_micros();
         let range_end = time.plus(self.horizon_micros).as_micros();

@@ -173,9 +173,14 @@ impl<T: Data> PCollection<T> {
             return self.closing_panes();
         }
         let _nesting = self.pipeline.nest("final_values");
-        // The grouping cancels each retraction against its original. Any key works, as long as
-        // equal values get equal keys.
-        self.try_map(|value| Ok::<_, Error>((codec::key_group(&value)?, value)))
+        // The grouping cancels each retraction against its original, so equal values need equal keys.
+        // Unequal values get different keys, because state is spilled to disk key by key.
+        let revision = self.pipeline.state_revision();
+        let key_of = move |value: &T| match revision.get() {
+            0 => codec::key_group(value).map(|group| group as u64),
+            _ => codec::key_hash(value),
+        };
+        self.try_map(move |value| Ok::<_, Error>((key_of(&value)?, value)))
             .window_into(Window::inherited().trigger(Never).pane_time(PaneTime::End))
             .group_by_key()
             .flat_map(|(_, current_values)| current_values)

@@ -50,7 +50,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
     /// Returns the position of the value that is being processed.
     fn current_position(&self, key_context: &KeyedContext<'_, Self>) -> i64 {
         match self.unit {
-            Unit::Values => match key_context.rows.range(..).next_back() {
+            Unit::Values => match key_context.rows.last() {
                 Some((_, (last_position, _, _))) => last_position + 1,
                 None => 0,
             },
@@ -78,16 +78,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
         // If an accumulator is as large as the values in it, suffix aggregates would take quadratic
         // space. Such a combiner gets none, and only its running aggregate is recomputed.
         if combiner.shrinks() {
-            let sequences: Vec<u64> = key_context
-                .rows
-                .range(..)
-                .map(|(&sequence, _)| sequence)
-                .collect();
             let mut total = combiner.empty();
-            for sequence in sequences.iter().rev() {
-                let Some((_, accumulator, suffix)) = key_context.rows.get_mut(sequence) else {
-                    continue;
-                };
+            for (_, (_, accumulator, suffix)) in key_context.rows.iter_mut().rev() {
                 let later_values = total;
                 total = accumulator.clone();
                 combiner.merge(&mut total, later_values);
@@ -141,9 +133,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> KeyedFn for TrailingAggregate<K, V, C> {
             .rows
             .insert(sequence, (position, accumulator, None));
         let result = combiner.finish(total)?;
-        key_context
-            .call
-            .emit((key_context.call.key.clone(), (value, result)));
+        let key = key_context.call.owned_key();
+        key_context.call.emit((key, (value, result)));
         Ok(None)
     }
 }

@@ -144,6 +144,14 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
         self.combiner.retract(accumulator, &(self.part)(value))
     }
 
+    fn can_subtract(&self) -> bool {
+        self.combiner.can_subtract()
+    }
+
+    fn subtract(&self, accumulator: &mut C::Accumulator, part: &C::Accumulator) {
+        self.combiner.subtract(accumulator, part);
+    }
+
     fn shrinks(&self) -> bool {
         self.combiner.shrinks()
     }
@@ -209,6 +217,14 @@ macro_rules! tuple {
             ) -> Result<(), BoxError> {
                 $(self.$i.retract(&mut accumulator.$i, value)?;)+
                 Ok(())
+            }
+
+            fn can_subtract(&self) -> bool {
+                $(self.$i.can_subtract())&&+
+            }
+
+            fn subtract(&self, accumulator: &mut Self::Accumulator, part: &Self::Accumulator) {
+                $(self.$i.subtract(&mut accumulator.$i, &part.$i);)+
             }
 
             fn shrinks(&self) -> bool {

@@ -30,11 +30,18 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
     }
 
     fn merge(&self, counts: &mut BTreeMap<V, u64>, mut other: BTreeMap<V, u64>) {
+        // Equal values can differ, as the decimals 1.0 and 1.00 do. The value from `other` is kept,
+        // because in a sliding window it is the later one, and so the last to be subtracted.
         if counts.len() < other.len() {
             std::mem::swap(counts, &mut other);
-        }
-        for (value, count) in other {
-            *counts.entry(value).or_default() += count;
+            for (earlier_value, count) in other {
+                *counts.entry(earlier_value).or_default() += count;
+            }
+        } else {
+            for (value, count) in other {
+                let earlier_count = counts.remove(&value).unwrap_or(0);
+                counts.insert(value, earlier_count + count);
+            }
         }
     }
 
@@ -53,5 +60,18 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
             counts.remove(value);
         }
         Ok(())
+    }
+
+    fn can_subtract(&self) -> bool {
+        true
+    }
+
+    fn subtract(&self, counts: &mut BTreeMap<V, u64>, part: &BTreeMap<V, u64>) {
+        for (value, part_count) in part {
+            match counts.get_mut(value) {
+                Some(count) if *count > *part_count => *count -= part_count,
+                _ => _ = counts.remove(value),
+            }
+        }
     }
 }

@@ -121,6 +121,17 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         Err("the combiner says that it has an inverse, but does not implement `retract`".into())
     }
 
+    /// Returns whether [`subtract`](Self::subtract) is implemented.
+    #[doc(hidden)]
+    fn can_subtract(&self) -> bool {
+        false
+    }
+
+    /// Undoes the merge of `part` into the accumulator. Sliding windows use this method to keep a
+    /// running total.
+    #[doc(hidden)]
+    fn subtract(&self, _accumulator: &mut Self::Accumulator, _part: &Self::Accumulator) {}
+
     /// Returns whether an accumulator is smaller than its values, so that combining values as they
     /// arrive takes less memory than keeping them.
     fn shrinks(&self) -> bool {

@@ -37,7 +37,7 @@ pub trait Number: Data + Copy {
 /// add padding to every entry of the hash table that holds the accumulators.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[repr(Rust, packed(8))]
-pub struct WideSum(i128);
+pub struct WideSum(pub(super) i128);
 
 /// Implements [`Number`] for integer types.
 macro_rules! integers {
@@ -149,6 +149,14 @@ impl<V> CombineFn<V> for Count {
     fn retract(&self, count: &mut u64, _: &V) -> Result<(), BoxError> {
         *count = count.saturating_sub(1);
         Ok(())
+    }
+
+    fn can_subtract(&self) -> bool {
+        true
+    }
+
+    fn subtract(&self, count: &mut u64, part: &u64) {
+        *count -= part;
     }
 }
 

@@ -15,11 +15,15 @@ pub(crate) struct Holds(BTreeMap<Timestamp, usize>);
 impl Holds {
     /// Moves one window's hold from `held` to `time`, and updates `held`. [`Timestamp::MAX`] stands
     /// for no hold.
+    #[inline]
     pub(crate) fn replace(&mut self, held: &mut Timestamp, time: Timestamp) {
         let old = std::mem::replace(held, time);
-        if old == time {
-            return;
+        if old != time {
+            self.move_hold(old, time);
         }
+    }
+
+    fn move_hold(&mut self, old: Timestamp, time: Timestamp) {
         if time != Timestamp::MAX {
             *self.0.entry(time).or_default() += 1;
         }

@@ -12,6 +12,7 @@
 //! A window's `History` is all its state except the accumulator: the trigger's state, the pane
 //! index, the current panes and the hold. It is allocated only when needed.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::holds::Holds;
@@ -430,7 +431,11 @@ impl<C> PaneMachine<C> {
             index = history.index;
             pending_time = history.pending_time;
         }
-        let pane = self.closing_pane(window_state.accumulator, window, previous_watermark)?;
+        let pane = self.closing_pane(
+            Cow::Owned(window_state.accumulator),
+            window,
+            previous_watermark,
+        )?;
         effects.panes.push(Pane {
             time: rules.pane_time_of(window, pending_time),
             index,
@@ -443,17 +448,18 @@ impl<C> PaneMachine<C> {
     #[inline(always)]
     pub(crate) fn closing_pane<V>(
         &self,
-        total: C::Accumulator,
+        total: Cow<'_, C::Accumulator>,
         window: Interval,
         previous_watermark: Timestamp,
     ) -> Result<Pane<C::Output>>
     where
         C: CombineFn<V>,
     {
-        let value = self
-            .combiner
-            .finish(total)
-            .map_err(|error| in_window(error.into(), window))?;
+        let value = match total {
+            Cow::Owned(total) => self.combiner.finish(total),
+            Cow::Borrowed(total) => self.combiner.result(total),
+        };
+        let value = value.map_err(|error| in_window(error.into(), window))?;
         Ok(Pane {
             value,
             window,

@@ -87,6 +87,16 @@ impl<A, O> WindowState<A, O> {
         }
     }
 
+    /// Reads the history's fields, to prefetch them into the CPU cache. The returned number has no
+    /// meaning, and only keeps the compiler from removing the reads.
+    #[inline]
+    pub(crate) fn prefetch(&self) -> i64 {
+        self.history.as_ref().map_or(0, |history| {
+            let counts = history.current_panes.len() + history.trigger.deadlines().count();
+            counts as i64 ^ history.alarm.as_micros()
+        })
+    }
+
     /// Moves the window's alarm to the trigger's first deadline after `processing_time`. Returns
     /// the old alarm and then the new alarm, where [`Timestamp::MAX`] stands for no alarm.
     #[inline]

@@ -31,6 +31,7 @@ mod precombine_batches;
 mod router;
 mod slices;
 mod timers;
+mod two_stacks;
 mod windows;
 
 use std::sync::Arc;

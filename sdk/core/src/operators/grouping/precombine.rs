@@ -41,7 +41,7 @@ use crate::time::Timestamp;
 
 /// The lower bound on the memory limit for partial aggregates. When the limit is exceeded they are
 /// all sent, so memory does not grow with the number of keys.
-const MIN_MEMORY_LIMIT: usize = 1 << 20;
+const MIN_MEMORY_LIMIT: usize = 128 << 10;
 /// The upper bound on the memory limit for partial aggregates.
 const MAX_MEMORY_LIMIT: usize = 64 << 20;
 /// The bytes of added values after which accumulators that keep all their values are sent, since

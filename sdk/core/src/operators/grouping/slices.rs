@@ -9,18 +9,73 @@
 //! one event-time timer, whose time is its `timer` field. A key is *due* when the watermark has
 //! reached that time. A key that was evicted to disk is *thawed* when it is loaded again.
 
+use std::borrow::Cow;
+
+use super::two_stacks::{TwoStacks, merge_between, merge_until};
 use crate::element::{Data, Key};
 use crate::error::Result;
 use crate::model::combine::CombineFn;
 use crate::model::window::{Interval, WindowGrid};
-use crate::state::{Slot, StoreConfig, Windowed};
+use crate::state::{Slot, StoreConfig, WindowMap, Windowed};
 use crate::time::Timestamp;
 
-/// A window of one key, with the merged accumulators of its slices.
-pub(super) struct AssembledWindow<K, A> {
-    pub(super) key: K,
-    pub(super) window: Interval,
-    pub(super) total: A,
+/// The number of slices up to which a key's windows are assembled by merging all their slices.
+const MAX_SLICES_TO_MERGE: usize = 16;
+
+/// The same limit for accumulators that own heap memory, which are slow to copy.
+const MAX_LARGE_SLICES_TO_MERGE: usize = 3;
+
+/// The aggregates that a key's consecutive windows share, so that the cost of a window does not grow
+/// with its number of slices.
+pub(super) enum SharedAggregates<A> {
+    /// The aggregate of the key's slices up to `end`, for a combiner that can subtract.
+    RunningTotal {
+        total: A,
+        end: Timestamp,
+    },
+    TwoStacks(TwoStacks<A>),
+}
+
+/// Returns the aggregate of a key's next window. `slices` must have no slice before that window.
+#[inline]
+fn assemble<'a, V, C: CombineFn<V>>(
+    combiner: &C,
+    slices: &WindowMap<C::Accumulator>,
+    shared: &'a mut Option<Box<SharedAggregates<C::Accumulator>>>,
+    window: Interval,
+) -> Cow<'a, C::Accumulator> {
+    shared.take_if(
+        |shared| matches!(&**shared, SharedAggregates::TwoStacks(stacks) if !stacks.covers(window)),
+    );
+    let max_slices = if std::mem::needs_drop::<C::Accumulator>() && combiner.can_subtract() {
+        MAX_LARGE_SLICES_TO_MERGE
+    } else {
+        MAX_SLICES_TO_MERGE
+    };
+    if shared.is_none()
+        && slices.len() > max_slices
+        && slices.until(window.end).nth(max_slices).is_some()
+    {
+        *shared = Some(Box::new(if combiner.can_subtract() {
+            SharedAggregates::RunningTotal {
+                total: combiner.empty(),
+                end: window.start,
+            }
+        } else {
+            SharedAggregates::TwoStacks(TwoStacks::new(combiner, slices, window.end))
+        }));
+    }
+    match shared.as_deref_mut() {
+        Some(SharedAggregates::RunningTotal { total, end }) => {
+            merge_between(combiner, total, slices, *end, window.end);
+            *end = window.end;
+            Cow::Borrowed(total)
+        }
+        Some(SharedAggregates::TwoStacks(stacks)) => {
+            Cow::Owned(stacks.assemble(combiner, slices, window))
+        }
+        None => Cow::Owned(merge_until(combiner, slices, window.end)),
+    }
 }
 
 /// The accumulators of each key, by slice. A key's event-time timer is set for the end of the next
@@ -28,7 +83,7 @@ pub(super) struct AssembledWindow<K, A> {
 pub(super) struct Slices<K, A> {
     /// The size and period of the windows.
     grid: WindowGrid,
-    pub(super) state: Windowed<K, A>,
+    pub(super) state: Windowed<K, A, Option<Box<SharedAggregates<A>>>>,
 }
 
 impl<K: Key, A: Data> Slices<K, A> {
@@ -107,20 +162,24 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
     }
 
-    /// Assembles and returns the next window that the watermark has passed, and drops the slices
-    /// that no later window needs.
-    pub(super) fn next_ended<V>(
+    /// Passes the key, the bounds and the aggregate of the next window that the watermark has passed
+    /// to `take`, and drops the slices that no later window needs. Returns false if there is no such
+    /// window.
+    pub(super) fn take_next_ended<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,
-    ) -> Option<AssembledWindow<K, A>> {
-        let (slot, key, state) = self.state.current_due_key()?;
-        let key = key.clone();
+        take: impl FnOnce(K, Interval, Cow<'_, A>) -> Result<()>,
+    ) -> Result<bool> {
+        let Some((slot, key, state)) = self.state.current_due_key() else {
+            return Ok(false);
+        };
         // The key's timer is at the end of the window to assemble. `next` is the following window.
         let [window, mut next] = self.grid.ending_at(state.timer);
-        let mut total = combiner.empty();
-        state.windows.visit_until(window.end, |partial| {
-            combiner.merge(&mut total, partial.clone())
-        });
+        take(
+            key.clone(),
+            window,
+            assemble(combiner, &state.windows, &mut state.cache, window),
+        )?;
 
         // Drop the slices before the next window, and skip ahead if that window would be empty.
         while let Some(oldest) = state.windows.first() {
@@ -130,11 +189,17 @@ impl<K: Key, A: Data> Slices<K, A> {
                 }
                 break;
             }
-            state.windows.remove(oldest);
+            if let Some(partial) = state.windows.remove(oldest)
+                && let Some(SharedAggregates::RunningTotal { total, end }) =
+                    state.cache.as_deref_mut()
+                && oldest.end <= *end
+            {
+                combiner.subtract(total, &partial);
+            }
         }
         // Set the key's timer for the end of the next window, or remove the key if it has no slices
         // left.
         self.state.set_timer(slot, next.end);
-        Some(AssembledWindow { key, window, total })
+        Ok(true)
     }
 }

@@ -13,6 +13,7 @@
 //! this table, in its *buffer* or its *slices*, and adds them here as one *assembled* accumulator.
 //! `clock` means processing time.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::timers::ProcessingTimeTimers;
@@ -353,7 +354,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         &mut self,
         key: K,
         window: Interval,
-        total: C::Accumulator,
+        total: Cow<'_, C::Accumulator>,
     ) -> Result<()> {
         let store = &self.window_states.store;
         let is_absent = || {
@@ -368,7 +369,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                 .append_to(&mut self.panes);
             return Ok(());
         }
-        self.keep_assembled(&key, window, total)
+        self.keep_assembled(&key, window, total.into_owned())
     }
 
     /// Does the work of [`Self::add_assembled`] for several keys of one window.
@@ -381,7 +382,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             || !self.window_states.store.is_empty()
         {
             for (key, total) in totals {
-                self.add_assembled(key, window, total)?;
+                self.add_assembled(key, window, Cow::Owned(total))?;
             }
             return Ok(());
         }
@@ -390,12 +391,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         let Some((key, total)) = totals.next() else {
             return Ok(());
         };
-        self.add_assembled(key, window, total)?;
+        self.add_assembled(key, window, Cow::Owned(total))?;
         self.panes.values.reserve(totals.len());
         for (key, total) in totals {
-            let pane = self
-                .machine
-                .closing_pane(total, window, self.completed_watermark)?;
+            let pane =
+                self.machine
+                    .closing_pane(Cow::Owned(total), window, self.completed_watermark)?;
             self.panes.values.push((key, pane.value));
         }
         self.panes.repeat_last_row();

@@ -8,6 +8,7 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 pub(super) use super::TimeDomain;
 use crate::error::{Error, Result};
@@ -30,6 +31,9 @@ pub(super) struct Timer {
     /// watermark is held at this time until the timer has fired.
     pub(super) hold: Timestamp,
 }
+
+/// The timers of one key and window, in the order in which they were set. One fits inline.
+pub(super) type TimerList = SmallVec<[Timer; 1]>;
 
 /// The time domain and time of the timer that caused a call.
 #[derive(Clone, Copy)]
@@ -54,6 +58,8 @@ pub(crate) struct Invocation {
 /// The context of one call to a keyed function with key type `K` and output type `O`.
 pub(crate) struct Call<'a, K, O> {
     pub(crate) key: &'a K,
+    /// The copy of the key that came with the element, until [`Self::owned_key`] takes it.
+    pub(super) spare_key: Option<K>,
     pub(crate) window: Interval,
     pub(crate) invocation: Invocation,
     /// The watermark that event-time timers fire by.
@@ -62,7 +68,7 @@ pub(crate) struct Call<'a, K, O> {
     pub(crate) clock: Timestamp,
     /// The output watermark that has been emitted.
     pub(super) output_watermark: Timestamp,
-    pub(super) timers: &'a mut Vec<Timer>,
+    pub(super) timers: &'a mut TimerList,
     /// The last sequence number given out for this key and window.
     pub(super) sequence: &'a mut u64,
     pub(super) output: &'a mut Batch<O>,
@@ -72,6 +78,15 @@ pub(crate) struct Call<'a, K, O> {
 }
 
 impl<K, O> Call<'_, K, O> {
+    /// Returns a copy of the key. The first copy in a call for an element usually costs nothing.
+    #[inline]
+    pub(crate) fn owned_key(&mut self) -> K
+    where
+        K: Clone,
+    {
+        self.spare_key.take().unwrap_or_else(|| self.key.clone())
+    }
+
     /// Emits an element at the call's event time.
     #[inline]
     pub(crate) fn emit(&mut self, value: O) {
@@ -130,13 +145,17 @@ impl<K, O> Call<'_, K, O> {
     }
 
     /// Cancels the timer with this name.
+    #[inline]
     pub(crate) fn clear_timer(&mut self, name: &str) {
-        self.timers.retain(|timer| timer.name != name);
+        if let Some(position) = self.timers.iter().position(|timer| timer.name == name) {
+            self.timers.remove(position);
+        }
     }
 
     /// Sets or moves a timer. An event-time timer's output timestamp is the time at which it fires.
     /// A processing-time timer's output timestamp is this call's event time, or the watermark if
     /// that is later and this call is for a timer.
+    #[inline]
     pub(crate) fn set_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,

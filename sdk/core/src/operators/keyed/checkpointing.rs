@@ -32,6 +32,7 @@ struct SavedProgress {
 impl<L: KeyedFn> KeyedOperator<L> {
     /// Writes the operator's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.empty_reorder_buffer()?;
         let records = RecordWriter::new(&mut snapshot.records, ENTRIES_TABLE, self.tuning.checked);
         // Checkpoints are incremental. `needs_since` is the oldest one whose records are still
         // needed.
@@ -69,7 +70,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.is_loaded |= is_loaded;
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }
-        self.advance(saved.watermark);
+        // If the input had already ended, this makes the remaining entries expire.
+        self.advance(saved.watermark)?;
         // Schedule the restored entries, and evict some to disk if memory is short.
         Store::finish_restore(
             self,
@@ -80,9 +82,6 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 }
                 this.spill_if_needed()
             },
-        )?;
-        // If the input had already ended, the remaining entries must still expire.
-        self.close_all_if_input_ended();
-        Ok(())
+        )
     }
 }

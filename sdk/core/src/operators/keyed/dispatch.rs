@@ -14,7 +14,7 @@
 
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
-use super::schedule::{EntryHead, Schedule};
+use super::schedule::{EntryHead, Schedule, Visits};
 use super::{CallResult, KeyedContext, KeyedFn, Order, StateTtl};
 use crate::error::Result;
 use crate::model::window::Interval;
@@ -23,13 +23,18 @@ use crate::time::Timestamp;
 
 /// Returns the watermark at which a queued element with the event time `micros` is due, which is
 /// just after that time.
-fn due_time_of(micros: i64) -> Timestamp {
+#[inline]
+pub(super) fn due_time_of(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros).plus(1)
 }
 
 /// The lowest value that event time has once a lookup table is loaded. Elements that wait for the
 /// table are due at this time.
 const TABLE_LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
+
+/// The number of cancelled or moved visits that are kept until they are due, however few entries
+/// there are.
+const MIN_STALE_VISITS: usize = 4096;
 
 /// The index of event time in an array that is indexed by time domain.
 const EVENT_TIME: usize = TimeDomain::Event as usize;
@@ -44,6 +49,7 @@ struct Expiry {
 
 impl<L: KeyedFn> KeyedOperator<L> {
     /// Returns the times that timers fire by, indexed by time domain.
+    #[inline]
     fn now(&self) -> [Timestamp; 2] {
         let mut event = if self.spec.order == Order::Arrival {
             self.watermark
@@ -65,7 +71,18 @@ impl<L: KeyedFn> KeyedOperator<L> {
         [event, clock]
     }
 
+    /// Returns the times up to which entries may be visited, indexed by time domain. While the reorder
+    /// buffer releases elements, a visit must not overtake the next of them.
+    #[inline]
+    fn visit_limit(&self) -> [Timestamp; 2] {
+        match self.upcoming.front() {
+            Some(element) if self.reorder_buffer.is_some() => [element.time, Timestamp::MIN],
+            _ => self.now(),
+        }
+    }
+
     /// Returns the times at which an entry's state expires.
+    #[inline]
     fn expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Expiry {
         // In the other orders, event time already lags the watermark by the allowed lateness.
         let lateness = if self.spec.order == Order::Arrival {
@@ -238,6 +255,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         } = &mut entry.head;
         let call = Call {
             key,
+            spare_key: None,
             window: *window,
             invocation,
             watermark,
@@ -282,13 +300,13 @@ impl<L: KeyedFn> KeyedOperator<L> {
         slot: Slot,
         input: L::Input,
         time: Timestamp,
-        input_number: usize,
+        is_from_first_input: bool,
     ) {
         if let Some((_, entry)) = self.entries.change(slot) {
             entry.head.sequence += 1;
             // The queue is ordered by event time. For equal times, the second input comes first,
             // and then arrival order decides. Checkpoints store these tuples.
-            let priority = if input_number == 0 { 1 } else { 0 };
+            let priority = u8::from(is_from_first_input);
             entry
                 .queue
                 .insert((time.as_micros(), priority, entry.head.sequence), input);
@@ -296,11 +314,13 @@ impl<L: KeyedFn> KeyedOperator<L> {
         self.reschedule(slot);
     }
 
-    /// Passes an element to the keyed function.
+    /// Passes an element to the keyed function. `spare_key` is a copy of the key that the function
+    /// may take.
     #[inline]
     pub(super) fn deliver(
         &mut self,
         slot: Slot,
+        spare_key: Option<L::Key>,
         input: L::Input,
         time: Timestamp,
         is_retraction: bool,
@@ -315,8 +335,45 @@ impl<L: KeyedFn> KeyedOperator<L> {
             firing: None,
         };
         self.call(slot, invocation, false, |keyed_fn, key_context| {
+            key_context.call.spare_key = spare_key;
             keyed_fn.element(key_context, input)
         })
+    }
+
+    /// Returns the slot of the entry that is due first in a time domain, if any entry is due.
+    #[inline(always)]
+    fn next_due_entry(&mut self, domain: usize) -> Option<Slot> {
+        loop {
+            let now = self.now()[domain];
+            if self.schedule.visits[domain].needs_refill(now) {
+                let slots = self.schedule.visits[domain].refill(now);
+                self.entries.prefetch_slots(&slots, EntryHead::prefetch);
+            }
+            let (time, slot) = self.schedule.visits[domain].first()?;
+            if time > self.visit_limit()[domain] {
+                return None;
+            }
+            let entry = self.entries.get(slot);
+            if entry.is_some_and(|(_, entry)| entry.head.scheduled.due[domain] == time) {
+                return Some(slot);
+            }
+            self.schedule.visits[domain].discard_first();
+        }
+    }
+
+    /// Frees the visits that were cancelled or moved, if they outnumber the slots.
+    pub(super) fn discard_stale_visits(&mut self) {
+        for (domain, visits) in self.schedule.visits.iter_mut().enumerate() {
+            if visits.stale() <= self.entries.table.slots().len().max(MIN_STALE_VISITS) {
+                continue;
+            }
+            *visits = Visits::default();
+            for slot in self.entries.slots() {
+                if let Some((_, entry)) = self.entries.get(slot) {
+                    visits.replace(slot, Timestamp::MAX, entry.head.scheduled.due[domain]);
+                }
+            }
+        }
     }
 
     /// Resumes an unfinished call, or does the next piece of work that is due. Returns false if
@@ -335,16 +392,24 @@ impl<L: KeyedFn> KeyedOperator<L> {
             })?;
             return Ok(true);
         }
-        let now = self.now();
-        let due = |domain| {
-            self.schedule
-                .next(domain)
-                .filter(|&(time, _)| time <= now[domain as usize])
-        };
+        self.release_due_elements();
         // Event-time work comes before processing-time work.
-        if let Some((_, slot)) = due(TimeDomain::Event).or_else(|| due(TimeDomain::Clock)) {
-            self.visit(slot)?;
+        for domain in [TimeDomain::Event, TimeDomain::Clock] {
+            if let Some(slot) = self.next_due_entry(domain as usize) {
+                self.visit(slot)?;
+                return Ok(true);
+            }
+        }
+        if self.reorder_buffer.is_some() && !self.upcoming.is_empty() {
+            self.process_next_element()?;
+            if self.unfinished.is_none() {
+                self.spill_if_needed()?;
+            }
             return Ok(true);
+        }
+        if self.must_close_entries {
+            self.must_close_entries = false;
+            self.closing = self.entries.slots().rev().collect();
         }
         // At the end of the input, each remaining entry is visited until it has been removed.
         while let Some(&slot) = self.closing.last() {
@@ -355,12 +420,13 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.closing.pop();
         }
         self.spill_if_needed()?;
+        let now = self.now();
         if self.entries.has_cold() && self.thaw_due(now)? {
             return Ok(true);
         }
         if self.is_firing_last_timers {
             self.is_firing_last_timers = false;
-            self.advance(Timestamp::MAX);
+            self.advance(Timestamp::MAX)?;
             return Ok(true);
         }
         let has_advanced = self.done_until < now[EVENT_TIME];
@@ -375,7 +441,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Makes at most one call for an entry: for its first queued element, a timer or its expiry,
     /// whichever is due first.
     fn visit(&mut self, slot: Slot) -> Result<()> {
-        let [now, clock] = self.now();
+        let [now, clock] = self.visit_limit();
         let Some(((_, window), entry)) = self.entries.get(slot) else {
             return Ok(());
         };
@@ -402,7 +468,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 .get_mut(slot)
                 .and_then(|(_, entry)| entry.queue.pop_first());
             if let Some(((micros, ..), input)) = first {
-                self.deliver(slot, input, Timestamp::from_micros(micros), false)?;
+                self.deliver(slot, None, input, Timestamp::from_micros(micros), false)?;
             }
             return Ok(());
         }

@@ -13,7 +13,9 @@
 mod call;
 mod checkpointing;
 mod dispatch;
+mod input;
 mod operator;
+mod reorder;
 mod schedule;
 
 use std::marker::PhantomData;

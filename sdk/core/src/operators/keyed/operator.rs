@@ -13,10 +13,11 @@
 //! second input that must be loaded before the first input is processed. `clock` means processing
 //! time. A call that returns `Flow::More` is resumed once its output has been passed on.
 
-use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::call::{Invocation, TimeDomain};
+use super::reorder::{ReorderBuffer, WindowedElement};
 use super::schedule::{EntryHead, Schedule};
 use super::{KeyedFn, KeyedSpec, Order};
 use crate::checkpoint::{RestoredState, Snapshot};
@@ -27,9 +28,9 @@ use crate::graph::{CollectionInfo, OperatorSetup};
 use crate::model::batch::{AnyBatch, Batch, ControlMessage, Cursor};
 use crate::model::window::{Interval, TooLate, WindowFn};
 use crate::operators::progress::OutputProgress;
-use crate::operators::too_late::{TooLateElement, TooLateHandler};
+use crate::operators::too_late::TooLateHandler;
 use crate::operators::watermark_merger::WatermarkMerger;
-use crate::state::{Entries, Entry, Slot, StoreConfig};
+use crate::state::{Entries, Entry, Lookup, Slot, StoreConfig};
 use crate::time::{Timestamp, in_micros, least};
 
 /// The number, in checkpoints, of the state table that holds the entries.
@@ -43,7 +44,7 @@ pub(super) type EntryOf<L> = Entry<
     <L as KeyedFn>::Input,
 >;
 /// An input element of the keyed function `L`.
-type KeyedElement<L> = (<L as KeyedFn>::Key, <L as KeyedFn>::Input);
+pub(super) type KeyedElement<L> = (<L as KeyedFn>::Key, <L as KeyedFn>::Input);
 
 /// The origin of processing time.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +75,15 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) entries: Entries<L::Key, EntryOf<L>>,
     pub(super) schedule: Schedule,
     pub(super) unfinished: Option<UnfinishedCall<L::Continuation>>,
+    /// The elements that wait for the watermark, if the reordering fast path applies.
+    pub(super) reorder_buffer: Option<ReorderBuffer<L::Key, L::Input>>,
+    /// The next elements for the keyed function: those that the reorder buffer has released, or
+    /// without that buffer, those that have been read from the input.
+    pub(super) upcoming: VecDeque<WindowedElement<L::Key, L::Input>>,
+    /// The results of looking up the keys of `upcoming`, in reverse order.
+    pub(super) lookups: Vec<Lookup>,
+    /// Whether the input has ended, and `closing` has yet to be filled.
+    pub(super) must_close_entries: bool,
     /// At the end of the input, the entries that are left to close, in reverse order.
     pub(super) closing: Vec<Slot>,
 
@@ -104,21 +114,21 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) progress: OutputProgress,
 
     /// The unread rest of the current input batch.
-    input: Cursor<KeyedElement<L>>,
+    pub(super) input: Cursor<KeyedElement<L>>,
     /// The number of the input that the current batch came from.
-    input_number: usize,
+    pub(super) input_number: usize,
     /// The window function, or `None` if there is only the global window.
-    window_fn: Option<Arc<dyn WindowFn>>,
-    /// The windows that the current element has yet to be processed in, in reverse order.
-    assigned: Vec<Interval>,
+    pub(super) window_fn: Option<Arc<dyn WindowFn>>,
+    /// Scratch space for the windows of one element.
+    pub(super) assigned: Vec<Interval>,
     /// The too-late policy, by input number. `None` sends too-late elements to output 1.
-    policies: [Option<TooLate>; 2],
+    pub(super) policies: [Option<TooLate>; 2],
     pub(super) output: Batch<L::Output>,
-    too_late: TooLateHandler<KeyedElement<L>>,
+    pub(super) too_late: TooLateHandler<KeyedElement<L>>,
     pub(super) tuning: Tuning,
     pub(super) counters: Arc<Counters>,
     /// Whether this step counts late elements, by input number.
-    counts_late: [bool; 2],
+    pub(super) counts_late: [bool; 2],
 }
 
 impl<L: KeyedFn> KeyedOperator<L> {
@@ -151,6 +161,11 @@ impl<L: KeyedFn> KeyedOperator<L> {
             entries: Entries::new(StoreConfig::of(&setup.instance.attempt, ENTRIES_TABLE)),
             schedule: Schedule::default(),
             unfinished: None,
+            reorder_buffer: (spec.order == Order::EventTime && !setup.instance.tuning.checked)
+                .then(|| ReorderBuffer::new(&setup.instance.attempt.budget)),
+            upcoming: VecDeque::new(),
+            lookups: Vec::new(),
+            must_close_entries: false,
             closing: Vec::new(),
             watermark: Timestamp::MIN,
             horizon: Timestamp::MIN,
@@ -191,7 +206,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     }
 
     /// Raises the watermark and the horizon. At the end of the input, starts to close all entries.
-    pub(super) fn advance(&mut self, watermark: Timestamp) {
+    pub(super) fn advance(&mut self, watermark: Timestamp) -> Result<()> {
         let lateness = if watermark == Timestamp::MAX {
             0
         } else {
@@ -199,13 +214,22 @@ impl<L: KeyedFn> KeyedOperator<L> {
         };
         self.watermark = self.watermark.max(watermark);
         self.horizon = self.horizon.max(watermark.plus(-lateness));
-        self.close_all_if_input_ended();
+        if self.watermark == Timestamp::MAX {
+            // A lookup table's entries are never closed.
+            self.must_close_entries = !self.spec.waits_for_lookup_side;
+            // A user's timer may set another timer only while its own key has elements left, so each
+            // key must know its elements.
+            if self.spec.has_user_timers {
+                self.empty_reorder_buffer()?;
+            }
+        }
+        Ok(())
     }
 
     /// Handles a watermark from the input. At the end of the input, time first advances only to the
     /// greatest event time, as a stream's watermark would have. Timers that set other timers then
     /// give the same results in a batch job as in a streaming job.
-    fn take_watermark(&mut self, watermark: Timestamp) {
+    fn take_watermark(&mut self, watermark: Timestamp) -> Result<()> {
         if watermark == Timestamp::MAX
             && self.spec.has_user_timers
             && self.greatest_time > self.horizon
@@ -213,96 +237,29 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.watermark = self.watermark.max(self.greatest_time);
             self.horizon = self.greatest_time;
             self.is_firing_last_timers = true;
-        } else {
-            self.advance(watermark);
-        }
-    }
-
-    /// Queues all entries to be closed, if the input has ended. A lookup table's entries are never
-    /// closed.
-    pub(super) fn close_all_if_input_ended(&mut self) {
-        if self.watermark == Timestamp::MAX && !self.spec.waits_for_lookup_side {
-            self.closing = self.entries.slots().rev().collect();
-        }
-    }
-
-    /// Processes the next element of the current batch in one of its windows. The element is
-    /// consumed with its last window.
-    fn take_element(&mut self) -> Result<()> {
-        let cursor = &mut self.input;
-        let input = self.input_number;
-        let row = cursor.row();
-        let time = cursor.columns.time(row);
-        let is_retraction = cursor.columns.is_retraction(row);
-        if self.assigned.is_empty() {
-            match (&self.window_fn, cursor.columns.windows.get(row)) {
-                (None, _) => self.assigned.push(Interval::GLOBAL),
-                (_, Some(&window)) => self.assigned.push(window),
-                (Some(window_fn), None) => window_fn.assign_checked(time, &mut self.assigned)?,
-            }
-            self.assigned.reverse();
-        }
-        // Only one window is processed at a time, because a call may have to be resumed.
-        let window = self.assigned.pop();
-        let element = if self.assigned.is_empty() {
-            cursor.values.next()
-        } else {
-            cursor.values.as_slice().first().cloned()
-        };
-        let Some((window, element)) = window.zip(element) else {
-            return Ok(());
-        };
-        let has_expired = window.end <= self.horizon && window != Interval::GLOBAL;
-        if has_expired || (self.spec.order != Order::Arrival && time < self.horizon) {
-            return self.handle_too_late(element, window, time, is_retraction);
-        }
-        let is_late = match self.spec.order {
-            Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
-            Order::ArrivalWithinLateness | Order::EventTime => time < self.watermark,
-        };
-        if is_late && self.counts_late[input] {
-            self.counters.late.add(1);
-        }
-        let (slot, cold_info) = self.entries.slot((element.0, window))?;
-        // `cold_info` is set if the entry had been evicted to disk, and has just been loaded.
-        if let Some(cold_info) = cold_info {
-            self.restore_schedule(slot, cold_info);
-        }
-        if self.spec.order == Order::EventTime || (input == 0 && !self.is_loaded) {
-            self.enqueue(slot, element.1, time, input);
             return Ok(());
         }
-        self.deliver(slot, element.1, time, is_retraction)
+        self.advance(watermark)
     }
 
-    /// Applies the current input's too-late policy to an element.
-    #[cold]
-    fn handle_too_late(
-        &mut self,
-        value: KeyedElement<L>,
-        window: Interval,
-        time: Timestamp,
-        is_retraction: bool,
-    ) -> Result<()> {
-        let element = TooLateElement {
-            element: Cow::Owned(value),
-            window,
-            time,
-            is_retraction,
-        };
-        self.too_late
-            .handle(element, self.policies[self.input_number], self.watermark)
-    }
-
-    /// Returns the earliest time in `domain` at which an entry needs a visit, including entries
-    /// that have been evicted to disk.
+    /// Returns a time that is no later than any entry's next visit in `domain`, including the visits
+    /// of entries that have been evicted to disk. Returns `None` if no entry needs a visit.
     fn next_visit(&self, domain: TimeDomain) -> Option<Timestamp> {
-        self.schedule
-            .next(domain)
-            .map(|(time, _)| time)
-            .into_iter()
-            .chain(self.entries.next_cold(domain as usize))
-            .min()
+        let in_memory = self.schedule.visits[domain as usize].lower_bound();
+        least(in_memory, self.entries.next_cold(domain as usize))
+    }
+
+    /// Returns the earliest event time at which an entry or a buffered element is due.
+    fn next_event_time_work(&self) -> Option<Timestamp> {
+        let domain = TimeDomain::Event as usize;
+        let times = [
+            self.schedule.visits[domain].earliest_time(),
+            self.entries.next_cold(domain),
+            self.reorder_buffer
+                .as_ref()
+                .and_then(ReorderBuffer::earliest),
+        ];
+        times.into_iter().flatten().min()
     }
 
     /// Emits the results and the too-late elements, followed by progress messages. `step` is the
@@ -321,7 +278,14 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 .push((0, message));
         }
         let clock = (self.clock_kind == ClockKind::Recorded).then_some(self.clock);
-        let holds = held != Timestamp::MAX || self.next_visit(TimeDomain::Event).is_some();
+        let is_reordering = self
+            .reorder_buffer
+            .as_ref()
+            .is_some_and(|buffer| buffer.next_due().is_some());
+        let holds = held != Timestamp::MAX
+            || is_reordering
+            || !self.upcoming.is_empty()
+            || self.next_visit(TimeDomain::Event).is_some();
         // Below, `Settled` tells later steps that each retraction so far has its replacement.
         let control_messages =
             self.progress
@@ -334,7 +298,13 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.output.push_control_message(message);
             self.too_late.output.push_control_message(message);
         }
-        cx.emit(0, std::mem::take(&mut self.output));
+        // The next batch is likely to be about as large as this one.
+        let mut next = Batch::default();
+        if has_elements {
+            next.values.reserve(self.output.values.len());
+            next.columns.times.reserve(self.output.values.len());
+        }
+        cx.emit(0, std::mem::replace(&mut self.output, next));
         let too_late = std::mem::take(&mut self.too_late.output);
         if self.policies.contains(&None) {
             cx.emit(1, too_late);
@@ -363,6 +333,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
         if self.clock_kind != ClockKind::Recorded {
             self.clock = self.clock.max(cx.now);
         }
+        self.discard_stale_visits();
         // A visit may emit nothing, so the number of iterations is limited as well as the output.
         for _ in 0..self.tuning.batch_size.max(256) * 4 {
             if self.output.values.len() + self.too_late.output.values.len()
@@ -373,9 +344,13 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
             if self.do_next_due_work()? {
                 continue;
             }
+            if !self.upcoming.is_empty() {
+                self.process_next_element()?;
+                continue;
+            }
             // `run` is the range of elements before the next control message.
             if !self.input.run().is_empty() {
-                self.take_element()?;
+                self.read_elements()?;
                 continue;
             }
             match self
@@ -383,7 +358,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                 .take_control_message()
                 .or_else(|| self.merger.tick(cx.now))
             {
-                Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark),
+                Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark)?,
                 Some(message @ ControlMessage::GreatestTime(time)) => {
                     if time < crate::model::batch::greatest_time_limit(cx.now) {
                         self.greatest_time = self.greatest_time.max(time);
@@ -437,7 +412,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
         let held = self.schedule.holds.earliest();
         if self.is_loaded {
             status.next = self
-                .next_visit(TimeDomain::Event)
+                .next_event_time_work()
                 .map(|time| time.plus(timer_delay));
             status.add_hold(held, "a timer");
         } else {
@@ -445,6 +420,10 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
             status.add_hold(held, "an element that waits for the table to load");
         }
         status.add_state(self.entries.size());
+        if let Some(buffer) = &self.reorder_buffer {
+            status.add_state((0, buffer.bytes()));
+            status.add_fast_path("reordering");
+        }
     }
 
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {

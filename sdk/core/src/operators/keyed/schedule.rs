@@ -8,14 +8,15 @@
 //! A *visit* handles an entry's queued element, timer or expiry that is due. A *slot* is an entry's
 //! index in the state table.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
 
-use super::call::{TimeDomain, Timer};
+use super::call::{TimeDomain, TimerList};
 use crate::model::pane::holds::Holds;
-use crate::state::{ColdKeyInfo, Slot};
-use crate::time::Timestamp;
+use crate::state::{ColdKeyInfo, Slot, Timers};
+use crate::time::{Timestamp, least};
 
 /// The part of an entry that checkpoints store whole, as opposed to the entry's large collections,
 /// which are stored row by row.
@@ -23,7 +24,7 @@ use crate::time::Timestamp;
 pub(super) struct EntryHead<S> {
     /// The keyed function's state.
     pub(super) state: Option<S>,
-    pub(super) timers: Vec<Timer>,
+    pub(super) timers: TimerList,
     /// The last sequence number given out for this entry.
     pub(super) sequence: u64,
     /// The greatest event time of any element and the processing time of the last element, indexed
@@ -59,7 +60,7 @@ impl<S> Default for EntryHead<S> {
     fn default() -> Self {
         Self {
             state: None,
-            timers: Vec::new(),
+            timers: TimerList::new(),
             sequence: 0,
             last_seen: [Timestamp::MIN; 2],
             scheduled: ColdKeyInfo::default(),
@@ -68,6 +69,14 @@ impl<S> Default for EntryHead<S> {
 }
 
 impl<S> EntryHead<S> {
+    /// Reads the head's fields, to prefetch them into the CPU cache. The returned number has no
+    /// meaning, and only keeps the compiler from removing the reads.
+    #[inline]
+    pub(super) fn prefetch(&self) -> i64 {
+        let sizes = self.timers.len() + usize::from(self.state.is_some());
+        sizes as i64 ^ self.last_seen[0].as_micros() ^ self.scheduled.hold.as_micros()
+    }
+
     /// Returns the index and time of the earliest timer in a domain. Among timers for the same
     /// time, the one that was set first wins.
     pub(super) fn first_timer(&self, domain: TimeDomain) -> Option<(usize, Timestamp)> {
@@ -82,11 +91,125 @@ impl<S> EntryHead<S> {
     }
 }
 
+/// The visits of one time domain.
+///
+/// A visit that is cancelled or moved stays stored at its old time, and is *stale*. The operator
+/// recognises a stale visit when it is due, because its time differs from the entry's own due time.
+pub(super) struct Visits {
+    /// The visits that are after the wheel's current time.
+    wheel: Timers<Slot>,
+    /// A time that is no later than any visit in `wheel`, or [`Timestamp::MAX`] if there is none.
+    wheel_bound: Timestamp,
+    /// The visits that were last taken from `wheel`, latest first.
+    sorted: Vec<(Timestamp, Slot)>,
+    /// The visits that were added when the wheel had already passed their time.
+    overdue: BinaryHeap<Reverse<(Timestamp, Slot)>>,
+    /// The number of stored visits, including stale visits.
+    stored: usize,
+    /// The number of entries that have a visit.
+    live: usize,
+}
+
+impl Default for Visits {
+    fn default() -> Self {
+        Self {
+            wheel: Timers::default(),
+            wheel_bound: Timestamp::MAX,
+            sorted: Vec::new(),
+            overdue: BinaryHeap::new(),
+            stored: 0,
+            live: 0,
+        }
+    }
+}
+
+impl Visits {
+    /// Moves an entry's visit from `old` to `new`.
+    #[inline]
+    pub(super) fn replace(&mut self, slot: Slot, old: Timestamp, new: Timestamp) {
+        if old != Timestamp::MAX {
+            self.live -= 1;
+        }
+        if new == Timestamp::MAX {
+            return;
+        }
+        self.live += 1;
+        self.stored += 1;
+        if self.wheel.is_ahead(new) {
+            self.wheel.set(new, slot);
+            self.wheel_bound = self.wheel_bound.min(new);
+        } else {
+            self.overdue.push(Reverse((new, slot)));
+        }
+    }
+
+    /// Returns whether [`Self::first`] may overlook a visit that is due at `now`.
+    #[inline]
+    pub(super) fn needs_refill(&self, now: Timestamp) -> bool {
+        self.wheel_bound <= now
+            && self.wheel_bound != Timestamp::MAX
+            && self.sorted.is_empty()
+            && self.overdue.is_empty()
+    }
+
+    /// Makes the next visits up to `now` available to [`Self::first`], and returns their slots.
+    pub(super) fn refill(&mut self, now: Timestamp) -> Vec<Slot> {
+        self.wheel
+            .advance_partly(now, |time, slot| self.sorted.push((time, slot)));
+        self.sorted.sort_unstable_by_key(|&visit| Reverse(visit));
+        self.wheel_bound = self.wheel.lower_bound().unwrap_or(Timestamp::MAX);
+        self.sorted.iter().map(|&(_, slot)| slot).collect()
+    }
+
+    /// Returns the time and slot of the earliest visit, which may be stale. Visits with equal times
+    /// are in the order of their slots.
+    #[inline]
+    pub(super) fn first(&self) -> Option<(Timestamp, Slot)> {
+        let sorted = self.sorted.last().copied();
+        match self.overdue.peek() {
+            Some(&Reverse(overdue)) => Some(sorted.map_or(overdue, |sorted| sorted.min(overdue))),
+            None => sorted,
+        }
+    }
+
+    /// Removes the first visit, which must be stale.
+    pub(super) fn discard_first(&mut self) {
+        if self.first() == self.sorted.last().copied() {
+            self.sorted.pop();
+        } else {
+            self.overdue.pop();
+        }
+        self.stored -= 1;
+    }
+
+    /// Returns a time that is no later than any visit, or `None` if no entry has a visit.
+    pub(super) fn lower_bound(&self) -> Option<Timestamp> {
+        if self.live == 0 {
+            return None;
+        }
+        Some(self.first().map_or(self.wheel_bound, |(time, _)| time))
+    }
+
+    /// Returns the time of the earliest visit, which may be stale, or `None` if no entry has a visit.
+    pub(super) fn earliest_time(&self) -> Option<Timestamp> {
+        if self.live == 0 {
+            return None;
+        }
+        least(self.first().map(|(time, _)| time), self.wheel.earliest())
+    }
+
+    /// Returns the number of stale visits.
+    #[inline]
+    pub(super) fn stale(&self) -> usize {
+        self.stored - self.live
+    }
+}
+
 /// The pending visits and the watermark holds of all entries.
 #[derive(Default)]
 pub(super) struct Schedule {
-    /// The visits in time order, indexed by time domain.
-    visits: [BTreeSet<(Timestamp, Slot)>; 2],
+    /// The visits, indexed by time domain.
+    pub(super) visits: [Visits; 2],
     pub(super) holds: Holds,
 }
 
@@ -95,7 +218,7 @@ impl Schedule {
     /// domain.
     ///
     /// A visit that is only postponed stays at its old time, and is moved when that time comes.
-    /// This avoids updating the set for every element.
+    /// This avoids storing a visit for every element.
     #[inline]
     pub(super) fn reschedule(
         &mut self,
@@ -108,10 +231,7 @@ impl Schedule {
             let old = scheduled.due[domain];
             let new = wanted.due[domain];
             if new < old || (new > old && (old <= now || new == Timestamp::MAX)) {
-                self.visits[domain].remove(&(old, slot));
-                if new != Timestamp::MAX {
-                    self.visits[domain].insert((new, slot));
-                }
+                self.visits[domain].replace(slot, old, new);
                 scheduled.due[domain] = new;
             }
         }
@@ -122,13 +242,8 @@ impl Schedule {
     /// hold, for the state table to keep. The entry's watermark hold stays in force.
     pub(super) fn release(&mut self, slot: Slot, scheduled: ColdKeyInfo) -> ColdKeyInfo {
         for (visits, due) in self.visits.iter_mut().zip(scheduled.due) {
-            visits.remove(&(due, slot));
+            visits.replace(slot, due, Timestamp::MAX);
         }
         scheduled
-    }
-
-    /// Returns the time and the slot of the earliest visit in a domain.
-    pub(super) fn next(&self, domain: TimeDomain) -> Option<(Timestamp, Slot)> {
-        self.visits[domain as usize].first().copied()
     }
 }

@@ -16,6 +16,8 @@
 
 use std::marker::PhantomData;
 
+use smallvec::SmallVec;
+
 use super::{Either, Join, JoinedRow};
 use crate::element::{Data, Key};
 use crate::graph::PCollection;
@@ -95,9 +97,11 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
     /// match, and its row key.
     fn next_eviction(&self, key_context: &KeyedContext<'_, Self>) -> Option<(Timestamp, RowKey)> {
         let oldest_of_input = |input: usize| {
-            let all_values = (input, i64::MIN, 0)..(input + 1, i64::MIN, 0);
-            let (&row_key, _) = key_context.rows.range(all_values).next()?;
-            let (_, micros, _) = row_key;
+            let (&row_key, _) = key_context.rows.range((input, i64::MIN, 0)..).next()?;
+            let (row_input, micros, _) = row_key;
+            if row_input != input {
+                return None;
+            }
             let last_match_time = Timestamp::from_micros(micros).plus(self.bounds[input].upper);
             Some((last_match_time, row_key))
         };
@@ -148,7 +152,7 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
         row_key: RowKey,
         first_partner: RowKey,
     ) -> CallResult<Self> {
-        let Some((value, _)) = key_context.rows.get(&row_key) else {
+        let Some((value, value_has_matched)) = key_context.rows.get(&row_key) else {
             return Ok(None);
         };
         let (input, micros, _) = row_key;
@@ -159,11 +163,13 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
         );
 
         // The rows cannot change during the scan, so they are flagged as matched afterwards.
-        let mut rows_to_flag = Vec::new();
+        let mut rows_to_flag = SmallVec::<[RowKey; 4]>::new();
         let mut remaining = None;
-        for (&partner_key, (partner, partner_has_matched)) in
-            key_context.rows.range(first_partner..=last_partner)
-        {
+        let partners = key_context
+            .rows
+            .range(first_partner..)
+            .take_while(|&(&key, _)| key <= last_partner);
+        for (&partner_key, (partner, partner_has_matched)) in partners {
             if key_context.call.is_full() {
                 remaining = Some(RemainingWork::Matching {
                     value: row_key,
@@ -173,12 +179,9 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
             }
             let (_, partner_micros, _) = partner_key;
             let time = Timestamp::from_micros(micros.max(partner_micros));
-            key_context.call.emit_with_sign(
-                (key_context.call.key.clone(), value.joined_with(partner)),
-                time,
-                false,
-            );
-            if rows_to_flag.is_empty() {
+            let row = (key_context.call.owned_key(), value.joined_with(partner));
+            key_context.call.emit_with_sign(row, time, false);
+            if rows_to_flag.is_empty() && !value_has_matched {
                 rows_to_flag.push(row_key);
             }
             if !partner_has_matched {
@@ -193,7 +196,18 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
         if remaining.is_some() {
             return Ok(remaining);
         }
-        self.set_eviction_timer(key_context)
+        // The timer is already set for the key's other values, and only this value can move it.
+        let eviction_time = Timestamp::from_micros(micros)
+            .plus(self.bounds[input].upper)
+            .plus(1);
+        let call = &mut key_context.call;
+        if call
+            .timer(EVICTION_TIMER)
+            .is_none_or(|time| eviction_time < time)
+        {
+            call.set_timer(EVICTION_TIMER, TimeDomain::Event, eviction_time)?;
+        }
+        Ok(None)
     }
 }
 

@@ -7,6 +7,8 @@
 
 use std::marker::PhantomData;
 
+use smallvec::SmallVec;
+
 use super::{Either, Join};
 use crate::codec;
 use crate::element::{Data, Key};
@@ -161,13 +163,16 @@ impl<K: Key, L: Data, R: Data> LookupJoin<K, L, R> {
                 .max_by_key(|&(_, &(version_time, _))| version_time == time)
                 .ok_or_else(unmatched_retraction)?;
             versions.remove(index);
-        } else {
+        } else if self.table_retracts {
             let index = versions.partition_point(|&(version_time, _)| version_time <= time);
             versions.insert(index, (time, right));
-            if !self.table_retracts {
-                // Only the latest version can ever be matched again.
-                versions.drain(..versions.len() - 1);
-            }
+        } else if versions
+            .last()
+            .is_none_or(|&(latest_time, _)| latest_time <= time)
+        {
+            // Only the latest version can ever be matched again.
+            versions.clear();
+            versions.push((time, right));
         }
         if versions.is_empty() {
             *key_context.state = None;
@@ -182,7 +187,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for LookupJoin<K, L, R> {
     type Output = (K, (L, Option<R>));
     /// The versions of the right value that are or may become the latest, oldest first. Each is an
     /// event time in microseconds and a value.
-    type State = Vec<(i64, R)>;
+    type State = SmallVec<[(i64, R); 1]>;
     type RowKey = ();
     type Row = ();
     type Continuation = ();
@@ -199,9 +204,8 @@ impl<K: Key, L: Data, R: Data> KeyedFn for LookupJoin<K, L, R> {
                     .as_ref()
                     .and_then(|versions| versions.last());
                 let right = latest.map(|(_, right)| right.clone());
-                key_context
-                    .call
-                    .emit((key_context.call.key.clone(), (left, right)));
+                let key = key_context.call.owned_key();
+                key_context.call.emit((key, (left, right)));
             }
             Either::Right(right) => self.update_table(key_context, right)?,
         }

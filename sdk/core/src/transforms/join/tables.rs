@@ -86,13 +86,16 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
         let is_retraction = key_context.call.invocation.is_retraction;
         let mut counts = key_context.state.unwrap_or_default();
         if is_retraction {
-            let equal_values = (input, encoding.clone(), 0)..=(input, encoding, u64::MAX);
-            let (row_key, _) = key_context
+            let mut row_key = (input, encoding, 0);
+            let ((_, _, sequence), _) = key_context
                 .rows
-                .range(equal_values)
+                .range(&row_key..)
                 .next()
+                .filter(|((row_input, row_encoding, _), _)| {
+                    (row_input, row_encoding) == (&input, &row_key.1)
+                })
                 .ok_or_else(unmatched_retraction)?;
-            let row_key = row_key.clone();
+            row_key.2 = *sequence;
             key_context.rows.remove(&row_key);
             counts[input] -= 1;
         } else {
@@ -110,8 +113,9 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             } else {
                 counts[input] == 1
             };
-            // This is the smallest possible row key of the other input.
-            let next_partner = (other_input, Encoded(Vec::new()), 0);
+            // This is the smallest possible row key of the other input, since no encoding is empty.
+            // An empty vector would also do, but some processors compare one very slowly.
+            let next_partner = (other_input, Encoded(vec![0]), 0);
             return self.resume(
                 key_context,
                 PendingChange {
@@ -122,7 +126,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
             );
         }
         if self.keeps_unmatched[input] {
-            let row = (key_context.call.key.clone(), value.into_unmatched_row());
+            let row = (key_context.call.owned_key(), value.into_unmatched_row());
             key_context
                 .call
                 .emit_with_sign(row, Timestamp::END, is_retraction);
@@ -159,7 +163,8 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
                 }));
             }
             let mut emit = |row, is_retraction| {
-                call.emit_with_sign((call.key.clone(), row), Timestamp::END, is_retraction);
+                let key = call.owned_key();
+                call.emit_with_sign((key, row), Timestamp::END, is_retraction);
             };
             // A retraction is always emitted before the row that replaces it.
             if is_retraction {

@@ -23,6 +23,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::matches::{Match, PartialMatch, StepNames, TakenEvent};
 use super::{Contiguity, Pattern, Skip, Step};
@@ -37,11 +38,14 @@ const TIMEOUT_TIMER: &str = "limit";
 /// A key with a complete match (`Ok`), or with a partial match that has timed out (`Err`).
 pub(super) type MatchResult<K, V> = Result<(K, Match<V>), (K, Match<V>)>;
 
+/// The events of a partial or complete match, in order. Short matches need no allocation.
+type TakenEvents = SmallVec<[TakenEvent; 3]>;
+
 /// A partial match and the step that it waits for.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Run {
     /// The events taken so far, in order. It is empty only in [`Matcher::initial_runs`].
-    taken: Vec<TakenEvent>,
+    taken: TakenEvents,
     /// The index of the step that the run waits for. If it equals the number of steps, the run has
     /// all its events, and waits only to confirm that the final negated steps are not violated.
     target: usize,
@@ -54,7 +58,7 @@ pub(super) struct Run {
 }
 
 impl Run {
-    fn new(taken: Vec<TakenEvent>, target: usize, count: usize) -> Self {
+    fn new(taken: TakenEvents, target: usize, count: usize) -> Self {
         Self {
             taken,
             target,
@@ -68,6 +72,26 @@ impl Run {
     fn first_event(&self) -> u64 {
         first_event(&self.taken)
     }
+}
+
+/// What follows for a run from one event.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Outcome {
+    /// Whether the run's target takes the event, so that the run forks.
+    takes_event: bool,
+    /// Whether the run becomes a match without the event.
+    is_confirmed: bool,
+    /// Whether the run itself ignores the event, and waits for a later event.
+    waits: bool,
+}
+
+impl Outcome {
+    /// The outcome for a stored run that the event does not affect.
+    const UNAFFECTED: Self = Self {
+        takes_event: false,
+        is_confirmed: false,
+        waits: true,
+    };
 }
 
 /// Returns the sequence number of the first event of a nonempty match.
@@ -107,7 +131,7 @@ pub(super) struct Matcher<K, V> {
 impl<K: Key, V: Data> Matcher<K, V> {
     pub(super) fn new(pattern: Pattern<V>, emits_timeouts: bool) -> Self {
         let initial_runs = reachable_targets(&pattern.steps, 0)
-            .map(|target| Run::new(Vec::new(), target, 0))
+            .map(|target| Run::new(TakenEvents::new(), target, 0))
             .collect();
         Self {
             step_names: StepNames::of(&pattern.steps),
@@ -150,33 +174,74 @@ impl<K: Key, V: Data> Matcher<K, V> {
         run: &Run,
         sequence: u64,
         runs: &mut Vec<Run>,
-        matches: &mut Vec<Vec<TakenEvent>>,
+        matches: &mut Vec<TakenEvents>,
     ) {
         let steps = &self.pattern.steps;
         let step = &steps[run.target];
         let count = run.count + 1;
-        let taken = [&run.taken[..], &[(run.target, sequence)]].concat();
+        let mut taken = TakenEvents::from_slice(&run.taken);
+        taken.push((run.target, sequence));
 
-        let mut forks = Vec::new();
+        let first_fork = runs.len();
         if count < step.max_count {
-            forks.push(Run::new(taken.clone(), run.target, count));
+            runs.push(Run::new(taken.clone(), run.target, count));
         }
         if count >= step.min_count {
             for target in reachable_targets(steps, run.target + 1) {
-                forks.push(Run::new(taken.clone(), target, 0));
+                runs.push(Run::new(taken.clone(), target, 0));
             }
         }
-        let is_complete = forks.last().is_some_and(|fork| {
+        let is_complete = runs[first_fork..].last().is_some_and(|fork| {
             fork.target == steps.len() && self.negated_steps(fork).next().is_none()
         });
         if is_complete {
-            forks.pop();
-            for fork in &mut forks {
+            runs.pop();
+            for fork in &mut runs[first_fork..] {
                 fork.has_matched = true;
             }
             matches.push(taken);
         }
-        runs.append(&mut forks);
+    }
+
+    /// Offers an event to a run, and returns what follows for the run.
+    #[inline]
+    fn offer(&self, key_context: &KeyedContext<'_, Self>, run: &Run, value: &V) -> Outcome {
+        let partial = self.partial_match(key_context, &run.taken);
+        let satisfies = |step: &Step<V>| {
+            step.conditions
+                .iter()
+                .all(|condition| condition(value, &partial))
+        };
+        let violates_negated_step = |contiguity| {
+            self.negated_steps(run)
+                .any(|step| step.contiguity == contiguity && satisfies(step))
+        };
+        let mut outcome = Outcome::default();
+        // A `not_next` step applies only to the event directly after the run's last event.
+        if run.is_adjacent && violates_negated_step(Contiguity::Strict) {
+            return outcome;
+        }
+        let can_ignore_event = match self.pattern.steps.get(run.target) {
+            Some(step) => {
+                outcome.takes_event = satisfies(step);
+                let contiguity = if run.count > 0 {
+                    step.inner_contiguity
+                } else {
+                    step.contiguity
+                };
+                // An initial run is never stored, because every event is offered to it.
+                !run.taken.is_empty() && contiguity.allows_ignoring(outcome.takes_event)
+            }
+            // If only `not_next` steps were left, this event violates none, so the run matches.
+            // Otherwise the run ends in `not_followed_by`, and waits for its deadline.
+            None => {
+                let mut negated = self.negated_steps(run);
+                outcome.is_confirmed = negated.all(|step| step.contiguity == Contiguity::Strict);
+                !outcome.is_confirmed
+            }
+        };
+        outcome.waits = can_ignore_event && !violates_negated_step(Contiguity::Relaxed);
+        outcome
     }
 
     /// Applies the skip rule to an emitted match. Returns a range of sequence numbers: the other
@@ -209,7 +274,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     fn emit_matches(
         &self,
         key_context: &mut KeyedContext<'_, Self>,
-        mut matches: Vec<Vec<TakenEvent>>,
+        mut matches: Vec<TakenEvents>,
         runs: &mut Vec<Run>,
         time: Timestamp,
     ) {
@@ -245,9 +310,8 @@ impl<K: Key, V: Data> Matcher<K, V> {
         key_context: &KeyedContext<'_, Self>,
         runs: &[Run],
     ) -> Option<Timestamp> {
-        runs.iter()
-            .filter_map(|run| self.deadline(key_context, run))
-            .min()
+        // Events are numbered in the order of their times.
+        self.deadline(key_context, oldest_run(runs)?)
     }
 
     /// Ends all runs that began with the earliest event. A run that was waiting only on negated
@@ -267,7 +331,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
         for run in runs.extract_if(.., |run| run.first_event() == start) {
             if run.target == self.pattern.steps.len() {
                 matches.push(run.taken);
-            } else {
+            } else if self.emits_timeouts {
                 incomplete.push(run);
             }
         }
@@ -296,6 +360,9 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// Removes the stored events that no run refers to, once most of the events may be unused.
     fn remove_unused_events(key_context: &mut KeyedContext<'_, Self>, runs: &[Run]) {
         let references: usize = runs.iter().map(|run| run.taken.len()).sum();
+        if runs.is_empty() {
+            key_context.rows.clear();
+        }
         if key_context.rows.len() <= 2 * references {
             return;
         }
@@ -334,7 +401,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
             return Err(Error::failed(cause).help(help));
         }
         Self::remove_unused_events(key_context, &runs);
-        match oldest_run(&runs).and_then(|oldest| self.deadline(key_context, oldest)) {
+        match self.earliest_deadline(key_context, &runs) {
             Some(deadline) => {
                 key_context
                     .call
@@ -359,64 +426,47 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
     type Continuation = ();
 
     fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
+        let stored_runs = key_context.state.as_deref().unwrap_or_default();
+        let outcomes: SmallVec<[Outcome; 16]> = stored_runs
+            .iter()
+            .chain(&self.initial_runs)
+            .map(|run| self.offer(key_context, run, &value))
+            .collect();
+        // Most events neither start, advance nor end a run.
+        let (of_stored, of_initial) = outcomes.split_at(stored_runs.len());
+        if of_stored
+            .iter()
+            .all(|&outcome| outcome == Outcome::UNAFFECTED)
+            && of_initial
+                .iter()
+                .all(|&outcome| outcome == Outcome::default())
+        {
+            for run in key_context.state.iter_mut().flatten() {
+                run.is_adjacent = false;
+            }
+            return Ok(None);
+        }
+
         let sequence = key_context.call.next_number();
         let time = key_context.call.invocation.time;
         let old_runs = key_context.state.take().unwrap_or_default();
-        let mut runs = Vec::new();
+        let mut runs = Vec::with_capacity(old_runs.len() + 1);
         let mut matches = Vec::new();
-        let mut event_is_taken = false;
-
-        for mut run in old_runs
+        let all_runs = old_runs
             .into_iter()
-            .chain(self.initial_runs.iter().cloned())
-        {
-            let partial = self.partial_match(key_context, &run.taken);
-            let satisfies = |step: &Step<V>| {
-                step.conditions
-                    .iter()
-                    .all(|condition| condition(&value, &partial))
-            };
-            let violates_negated_step = |contiguity| {
-                self.negated_steps(&run)
-                    .any(|step| step.contiguity == contiguity && satisfies(step))
-            };
-            // A `not_next` step applies only to the event directly after the run's last event.
-            if run.is_adjacent && violates_negated_step(Contiguity::Strict) {
-                continue;
+            .chain(self.initial_runs.iter().cloned());
+        for (mut run, outcome) in all_runs.zip(&outcomes) {
+            if outcome.takes_event {
+                self.take_event(&run, sequence, &mut runs, &mut matches);
             }
-            // Besides forking, the run itself may ignore this event and wait for a later event.
-            let can_ignore_event = match self.pattern.steps.get(run.target) {
-                Some(step) => {
-                    let is_satisfied = satisfies(step);
-                    if is_satisfied {
-                        self.take_event(&run, sequence, &mut runs, &mut matches);
-                        event_is_taken = true;
-                    }
-                    let contiguity = if run.count > 0 {
-                        step.inner_contiguity
-                    } else {
-                        step.contiguity
-                    };
-                    // An initial run is never stored, because the next event gets a fresh copy.
-                    !run.taken.is_empty() && contiguity.allows_ignoring(is_satisfied)
-                }
-                // Only `not_next` steps were left and this event violates none, so the run matches.
-                None if self
-                    .negated_steps(&run)
-                    .all(|step| step.contiguity == Contiguity::Strict) =>
-                {
-                    matches.push(run.taken);
-                    continue;
-                }
-                // The run ends in `not_followed_by`, so it waits for its deadline.
-                None => true,
-            };
-            if can_ignore_event && !violates_negated_step(Contiguity::Relaxed) {
+            if outcome.is_confirmed {
+                matches.push(run.taken);
+            } else if outcome.waits {
                 run.is_adjacent = false;
                 runs.push(run);
             }
         }
-        if event_is_taken {
+        if outcomes.iter().any(|outcome| outcome.takes_event) {
             key_context.rows.insert(sequence, (time, value));
         }
         // A match that this event confirmed, by not violating `not_next`, can have the same events

@@ -102,6 +102,23 @@ struct UnfinishedResults<I> {
     metadata: ElementMetadata,
 }
 
+impl<I: Iterator> UnfinishedResults<I> {
+    /// Moves results into `output` until it has `batch_size` elements. Returns false if any may be
+    /// left.
+    #[inline]
+    fn move_to(&mut self, output: &mut Batch<I::Item>, batch_size: usize) -> bool {
+        // All elements of a batch must have the same metadata columns.
+        if !output.fits(self.metadata) {
+            return false;
+        }
+        let room = batch_size - output.values.len();
+        for result in self.results.by_ref().take(room) {
+            output.push(result, self.metadata);
+        }
+        output.values.len() < batch_size
+    }
+}
+
 /// The operator that maps main elements of type `T`, with a side view `V`, to iterators `I`.
 pub(super) struct SideInputOperator<T, V: SideView, I: Iterator> {
     function: MapFunction<T, V, I>,
@@ -268,7 +285,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
                 if window.end > self.garbage_collection_time() {
                     self.side_windows.apply(
                         window,
-                        &item,
+                        item,
                         metadata.time(),
                         metadata.is_retraction,
                     )?;
@@ -302,6 +319,26 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
     ) -> Result<()> {
         let results = (self.function)(element, self.side_windows.view(side_window))?;
         self.unfinished = Some(UnfinishedResults { results, metadata });
+        Ok(())
+    }
+
+    /// Maps the main elements up to the next control message with the global window's view, which
+    /// must be ready. Stops early if the output batch fills up.
+    fn map_with_global_view(&mut self) -> Result<()> {
+        let batch_size = self.instance.tuning.batch_size;
+        let view = self.side_windows.view(Interval::GLOBAL);
+        let run = self.input.run();
+        self.output.values.reserve(run.len());
+        for (row, element) in run.zip(&mut self.input.values) {
+            let mut unfinished = UnfinishedResults {
+                results: (self.function)(element, view)?,
+                metadata: self.input.columns.metadata(row),
+            };
+            if !unfinished.move_to(&mut self.output, batch_size) {
+                self.unfinished = Some(unfinished);
+                break;
+            }
+        }
         Ok(())
     }
 
@@ -379,24 +416,6 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         self.waiting.remove(slot);
         self.waiting_by_end.pop_first();
         Ok(true)
-    }
-
-    /// Moves one element's results into the output batch. Returns whether they all fit. If they do
-    /// not, the remainder goes back into `self.unfinished`.
-    fn buffer_results(&mut self, mut unfinished: UnfinishedResults<I>) -> bool {
-        let batch_size = self.instance.tuning.batch_size;
-        // All elements of a batch must have the same metadata columns.
-        if self.output.fits(unfinished.metadata) {
-            let room = batch_size - self.output.values.len();
-            for result in unfinished.results.by_ref().take(room) {
-                self.output.push(result, unfinished.metadata);
-            }
-            if self.output.values.len() < batch_size {
-                return true;
-            }
-        }
-        self.unfinished = Some(unfinished);
-        false
     }
 
     /// Emits the output batch, followed by any new watermark, processing time or idleness, and then
@@ -478,11 +497,11 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
         // Bound the work per call, even if the elements produce no output.
         let max_iterations = self.instance.tuning.batch_size.max(256) * 4;
         for _ in 0..max_iterations {
-            if let Some(unfinished) = self.unfinished.take() {
-                let all_fit = self.buffer_results(unfinished);
-                if !all_fit {
+            if let Some(unfinished) = &mut self.unfinished {
+                if !unfinished.move_to(&mut self.output, self.instance.tuning.batch_size) {
                     break;
                 }
+                self.unfinished = None;
                 continue;
             }
             if self.release_waiting_element()? {
@@ -490,7 +509,11 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
             }
             let next_is_element = !self.input.run().is_empty();
             if next_is_element {
-                self.process_main_element()?;
+                if self.side.strategy.window.is_global() && self.is_ready(Interval::GLOBAL.end) {
+                    self.map_with_global_view()?;
+                } else {
+                    self.process_main_element()?;
+                }
                 continue;
             }
             match self.input.take_control_message() {

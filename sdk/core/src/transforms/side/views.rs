@@ -36,9 +36,9 @@ pub trait SideView: Default + Send + 'static {
     fn view_key(item: &Self::Item) -> Result<Encoded>;
 
     /// Adds an element to the view, replacing any previous value for its view key. A list keeps
-    /// all elements.
+    /// all elements. Returns whether a value was replaced.
     #[doc(hidden)]
-    fn insert_item(&mut self, item: &Self::Item);
+    fn insert_item(&mut self, item: Self::Item) -> bool;
 
     /// Removes the value for an element's view key. Returns false, without removing it, if that
     /// would take as long as rebuilding the view.
@@ -54,8 +54,8 @@ impl<T: Data> SideView for Option<T> {
         Encoded::new(&())
     }
 
-    fn insert_item(&mut self, item: &T) {
-        *self = Some(item.clone());
+    fn insert_item(&mut self, item: T) -> bool {
+        self.replace(item).is_some()
     }
 
     fn try_remove_item(&mut self, _: &T) -> bool {
@@ -72,8 +72,9 @@ impl<T: Data> SideView for Vec<T> {
         Encoded::new(item)
     }
 
-    fn insert_item(&mut self, item: &T) {
-        self.push(item.clone());
+    fn insert_item(&mut self, item: T) -> bool {
+        self.push(item);
+        false
     }
 
     fn try_remove_item(&mut self, _: &T) -> bool {
@@ -89,8 +90,8 @@ impl<K: Key, V: Data> SideView for HashMap<K, V> {
         Encoded::new(key)
     }
 
-    fn insert_item(&mut self, (key, value): &(K, V)) {
-        self.insert(key.clone(), value.clone());
+    fn insert_item(&mut self, (key, value): (K, V)) -> bool {
+        self.insert(key, value).is_some()
     }
 
     fn try_remove_item(&mut self, (key, _): &(K, V)) -> bool {
@@ -141,6 +142,21 @@ struct CachedView<V> {
     view: Option<V>,
 }
 
+impl<V: SideView> CachedView<V> {
+    /// Returns the view, and builds it from the window's rows if necessary.
+    fn get(&mut self, entries: &Entries<u32, StoredWindow<V::Item>>) -> &mut V {
+        self.view.get_or_insert_with(|| {
+            let mut view = V::default();
+            if let Some((_, entry)) = entries.get(self.slot) {
+                for (_, item) in entry.rows.range(..) {
+                    view.insert_item(item.clone());
+                }
+            }
+            view
+        })
+    }
+}
+
 /// The contents of all windows of a side input.
 pub(super) struct SideWindows<V: SideView> {
     /// The stored elements, by `state_key` and window.
@@ -150,6 +166,9 @@ pub(super) struct SideWindows<V: SideView> {
     state_key: u32,
     views: BTreeMap<WindowKey, CachedView<V>>,
     duplicate_policy: DuplicatePolicy,
+    /// Whether new elements are stored as rows. A map that is not checkpointed, and whose values are
+    /// never replaced, needs only its view.
+    stores_rows: bool,
     /// The view of a window that has no elements.
     empty_view: V,
 }
@@ -165,6 +184,9 @@ impl<V: SideView> SideWindows<V> {
             state_key,
             views: BTreeMap::new(),
             duplicate_policy,
+            stores_rows: config.is_durable
+                || duplicate_policy != DuplicatePolicy::Fail
+                || V::FORM != "map",
             empty_view: V::default(),
         }
     }
@@ -181,7 +203,7 @@ impl<V: SideView> SideWindows<V> {
     pub(super) fn apply(
         &mut self,
         window: Interval,
-        item: &V::Item,
+        item: V::Item,
         time: Timestamp,
         is_retraction: bool,
     ) -> Result<()> {
@@ -190,6 +212,14 @@ impl<V: SideView> SideWindows<V> {
             .views
             .entry(WindowKey::of(window))
             .or_insert(CachedView { slot, view: None });
+        if !self.stores_rows {
+            let is_duplicate = cached.get(&self.entries).insert_item(item);
+            if is_duplicate {
+                return Err(Self::duplicate_error(window));
+            }
+            return Ok(());
+        }
+        let item = &item;
         let Some((
             _,
             Entry {
@@ -244,9 +274,9 @@ impl<V: SideView> SideWindows<V> {
         // After a retraction a list has no view, so a retracted element is never added back here.
         if let Some(view) = &mut cached.view {
             if is_list {
-                view.insert_item(item);
+                view.insert_item(item.clone());
             } else if let Some((_, latest)) = rows.range(same_view_key).next_back() {
-                view.insert_item(latest);
+                view.insert_item(latest.clone());
             }
         }
         Ok(())
@@ -265,20 +295,12 @@ impl<V: SideView> SideWindows<V> {
         .help("combine or group the values first, or use `as_list`")
     }
 
-    /// Returns the view of a window, and builds it from the rows if necessary.
+    /// Returns the view of a window.
     pub(super) fn view(&mut self, window: Interval) -> &V {
-        let Some(CachedView { slot, view }) = self.views.get_mut(&WindowKey::of(window)) else {
-            return &self.empty_view;
-        };
-        view.get_or_insert_with(|| {
-            let mut view = V::default();
-            if let Some((_, entry)) = self.entries.get(*slot) {
-                for (_, item) in entry.rows.range(..) {
-                    view.insert_item(item);
-                }
-            }
-            view
-        })
+        match self.views.get_mut(&WindowKey::of(window)) {
+            Some(cached) => cached.get(&self.entries),
+            None => &self.empty_view,
+        }
     }
 
     /// Removes the windows that end at or before `time`.

@@ -4,97 +4,67 @@
 //! only the rows that have changed, so these collections can be large. Each nonempty collection has
 //! one extra row that holds its length.
 
-use std::borrow::Cow;
 use std::marker::PhantomData;
 
-use serde::{Deserialize, Serialize};
-
 use super::StateContext;
+use super::row::{RowKey, RowValue};
 use crate::checkpoint::Encoded;
 use crate::element::Data;
 use crate::error::Result;
 
-/// The key of a row: the name of a bag or map, and the row's key within that collection.
-pub(super) type RowKey = (Cow<'static, str>, EntryKey);
-
-/// The key of a row within one bag or map. The variants' order matters: `Length` sorts first.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum EntryKey {
-    /// The row that holds the collection's number of entries.
-    Length,
-    /// A bag's entry, by sequence number.
-    Index(u64),
-    /// A map's entry, by encoded key.
-    Key(Encoded),
-}
-
 impl<K, O> StateContext<'_, '_, K, O> {
     /// Returns the number of entries in the named collection.
-    fn length(&self, name: &'static str) -> usize {
+    fn length(&self, name: &str) -> usize {
         self.rows
-            .get(&(name.into(), EntryKey::Length))
+            .get(&RowKey::of_length(name))
             .and_then(|length| length.decode().ok())
             .unwrap_or(0)
     }
 
-    /// Sets an entry, or removes it if `value` is `None`, and updates the collection's length.
-    /// Returns the entry's previous value.
-    fn set_entry(
-        &mut self,
-        name: &'static str,
-        entry_key: EntryKey,
-        value: Option<Encoded>,
-    ) -> Result<Option<Encoded>> {
-        let row_key = (name.into(), entry_key);
-        let mut length = self.length(name);
-        let previous = match value {
-            Some(value) => {
-                length += 1;
-                self.rows.insert(row_key, value)
-            }
-            None => self.rows.remove(&row_key),
+    /// Sets an entry, and updates the collection's length. Returns whether the collection was empty.
+    fn insert_entry(&mut self, name: &str, key: RowKey, value: RowValue) -> Result<bool> {
+        if self.rows.insert(key, value).is_some() {
+            return Ok(false);
+        }
+        let Some(length) = self.rows.get_mut(&RowKey::of_length(name)) else {
+            self.rows
+                .insert(RowKey::of_length(name), RowValue::new(&1)?);
+            return Ok(true);
         };
-        if previous.is_some() {
-            length -= 1;
-        }
-        let length_key = (name.into(), EntryKey::Length);
-        if length == 0 {
-            self.rows.remove(&length_key);
-        } else {
-            self.rows.insert(length_key, Encoded::new(&length)?);
-        }
-        Ok(previous)
+        *length = RowValue::new(&(length.decode::<usize>()? + 1))?;
+        Ok(false)
+    }
+
+    /// Removes an entry, updates the collection's length, and returns the entry's value.
+    fn remove_entry<T: Data>(&mut self, name: &str, key: &RowKey) -> Result<Option<T>> {
+        let Some(value) = self.rows.remove(key) else {
+            return Ok(None);
+        };
+        match self.length(name) {
+            0 | 1 => self.rows.remove(&RowKey::of_length(name)),
+            length => self
+                .rows
+                .insert(RowKey::of_length(name), RowValue::new(&(length - 1))?),
+        };
+        value.decode().map(Some)
     }
 
     /// Returns the entries of the named collection in order, without its length row.
-    fn entries(&self, name: &'static str) -> impl Iterator<Item = (&EntryKey, &Encoded)> {
-        self.rows
-            .range((name.into(), EntryKey::Index(0))..)
-            .take_while(move |((row_name, _), _)| row_name == name)
-            .map(|((_, entry_key), value)| (entry_key, value))
+    fn entries(&self, name: &'static str) -> impl Iterator<Item = (&RowKey, &RowValue)> {
+        self.rows.range(RowKey::entries_of(name))
     }
 
     /// Removes all rows of the named collection.
     fn remove_all(&mut self, name: &'static str) {
-        let entry_keys: Vec<_> = self
-            .entries(name)
-            .map(|(entry_key, _)| entry_key.clone())
-            .collect();
-        for entry_key in entry_keys {
-            self.rows.remove(&(name.into(), entry_key));
+        if self.rows.len() == self.length(name) + 1 && self.length(name) > 0 {
+            self.rows.clear();
+            return;
         }
-        self.rows.remove(&(name.into(), EntryKey::Length));
-    }
-
-    /// Encodes a key or value for the named collection. A collection's first entry is also decoded
-    /// again, so that a type that cannot be decoded fails early.
-    fn encode_entry<T: Data>(&self, name: &'static str, value: &T) -> Result<Encoded> {
-        if self.length(name) == 0 {
-            Encoded::checked(value)
-        } else {
-            Encoded::new(value)
+        let keys: Vec<_> = self.entries(name).map(|(key, _)| key.clone()).collect();
+        for key in &keys {
+            self.rows.remove(key);
         }
+        self.rows.remove(&RowKey::of_length(name));
     }
 }
 
@@ -138,9 +108,12 @@ impl<T: Data> Bag<T> {
 
     /// Appends a value.
     pub fn push<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>, value: &T) -> Result<()> {
-        let index = cx.call.next_number();
-        let value = cx.encode_entry(self.name, value)?;
-        cx.set_entry(self.name, EntryKey::Index(index), Some(value))?;
+        let key = RowKey::of_index(self.name, cx.call.next_number());
+        let was_empty = cx.insert_entry(self.name, key, RowValue::new(value)?)?;
+        // A first value is decoded again, so that a type that cannot be decoded fails early.
+        if was_empty {
+            Encoded::checked(value)?;
+        }
         Ok(())
     }
 
@@ -156,16 +129,10 @@ impl<T: Data> Bag<T> {
 
     /// Removes and returns the oldest value.
     pub fn pop<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>) -> Result<Option<T>> {
-        let Some(oldest) = cx
-            .entries(self.name)
-            .next()
-            .map(|(entry_key, _)| entry_key.clone())
-        else {
+        let Some(oldest) = cx.entries(self.name).next().map(|(key, _)| key.clone()) else {
             return Ok(None);
         };
-        cx.set_entry(self.name, oldest, None)?
-            .map(|row| row.decode())
-            .transpose()
+        cx.remove_entry(self.name, &oldest)
     }
 
     /// Removes and returns all values, oldest first.
@@ -198,8 +165,8 @@ impl<A: Data, B: Data> StateMap<A, B> {
     /// Returns the value of a key.
     pub fn get<K, O>(&self, cx: &StateContext<'_, '_, K, O>, key: &A) -> Result<Option<B>> {
         cx.rows
-            .get(&(self.name.into(), EntryKey::Key(Encoded::new(key)?)))
-            .map(Encoded::decode)
+            .get(&RowKey::of_map_key(self.name, key)?)
+            .map(RowValue::decode)
             .transpose()
     }
 
@@ -210,17 +177,19 @@ impl<A: Data, B: Data> StateMap<A, B> {
         key: &A,
         value: &B,
     ) -> Result<()> {
-        let key = cx.encode_entry(self.name, key)?;
-        let value = cx.encode_entry(self.name, value)?;
-        cx.set_entry(self.name, EntryKey::Key(key), Some(value))?;
+        let row_key = RowKey::of_map_key(self.name, key)?;
+        let was_empty = cx.insert_entry(self.name, row_key, RowValue::new(value)?)?;
+        // A first entry is decoded again, so that a type that cannot be decoded fails early.
+        if was_empty {
+            Encoded::checked(key)?;
+            Encoded::checked(value)?;
+        }
         Ok(())
     }
 
     /// Removes a key, and returns its value.
     pub fn remove<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>, key: &A) -> Result<Option<B>> {
-        cx.set_entry(self.name, EntryKey::Key(Encoded::new(key)?), None)?
-            .map(|row| row.decode())
-            .transpose()
+        cx.remove_entry(self.name, &RowKey::of_map_key(self.name, key)?)
     }
 
     /// Returns the number of entries.
@@ -233,11 +202,9 @@ impl<A: Data, B: Data> StateMap<A, B> {
         &self,
         cx: &StateContext<'_, '_, K, O>,
     ) -> impl Iterator<Item = Result<(A, B)>> {
-        cx.entries(self.name)
-            .filter_map(|(entry_key, row)| match entry_key {
-                EntryKey::Key(key) => Some(key.decode().and_then(|key| Ok((key, row.decode()?)))),
-                _ => None,
-            })
+        cx.entries(self.name).filter_map(|(key, value)| {
+            Some(key.map_key()?.and_then(|key| Ok((key, value.decode()?))))
+        })
     }
 
     /// Removes every entry.

@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::collections::RowKey;
-use crate::checkpoint::Encoded;
+use super::row::{RowKey, RowValue};
 use crate::error::BoxError;
 use crate::model::window::Interval;
 use crate::operators::keyed::{Call, TimeDomain};
@@ -16,7 +15,7 @@ pub struct StateContext<'a, 'b, K, O> {
     /// The key, window, times, timers and output of the current call.
     pub(super) call: &'a mut Call<'b, K, O>,
     /// The entries of all bags and maps.
-    pub(super) rows: &'a mut Rows<RowKey, Encoded>,
+    pub(super) rows: &'a mut Rows<RowKey, RowValue>,
     /// Whether the closure has called [`clear`](Self::clear).
     pub(super) is_cleared: bool,
 }

@@ -8,11 +8,11 @@
 
 mod collections;
 mod context;
+mod row;
 
 use std::panic::Location;
 use std::time::Duration;
 
-use crate::checkpoint::Encoded;
 use crate::element::{Data, Element, Key};
 use crate::error::{BoxError, Error};
 use crate::graph::PCollection;
@@ -20,9 +20,9 @@ pub use crate::operators::keyed::MAX_TIMERS;
 use crate::operators::keyed::{
     CallResult, KeyedContext, KeyedFn, KeyedSpec, Order, StateTtl, TimeDomain,
 };
-use collections::RowKey;
 pub use collections::{Bag, StateMap};
 pub use context::StateContext;
+use row::{RowKey, RowValue};
 
 /// A user closure that receives the state `S`, one argument and the context.
 type Callback<K, S, Argument, O> = Box<
@@ -226,7 +226,7 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> KeyedFn for Callbacks<K, V,
     type Output = O;
     type State = S;
     type RowKey = RowKey;
-    type Row = Encoded;
+    type Row = RowValue;
     type Continuation = ();
 
     fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {

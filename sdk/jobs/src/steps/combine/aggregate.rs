@@ -183,6 +183,16 @@ impl Accumulator {
         }
     }
 
+    /// Undoes the merge of `part` into this accumulator, which must not be that of `min` or `max`.
+    pub(super) fn subtract(&mut self, part: &Self) {
+        match (self, part) {
+            (Self::Count(count), Self::Count(part)) => *count -= part,
+            (Self::Sum(sum), Self::Sum(part)) => sum.subtract(part),
+            (Self::Distinct(counts), Self::Distinct(part)) => counts.subtract(part),
+            _ => {}
+        }
+    }
+
     /// Returns the value of the aggregate. The `mean`, `min` or `max` of no values is null.
     pub(super) fn result(&self, aggregate: &Aggregate) -> Result<Value> {
         match (aggregate, self) {
@@ -246,6 +256,12 @@ impl ValueCounts {
         }
         for (value, count) in other.0.into_iter().flat_map(|counts| *counts) {
             self.add(value, count);
+        }
+    }
+
+    pub(super) fn subtract(&mut self, part: &Self) {
+        for (value, count) in part.0.iter().flat_map(|counts| counts.iter()) {
+            self.add(value.clone(), -count);
         }
     }
 

@@ -188,6 +188,17 @@ impl CombineFn<AggregateValues> for Combiner {
         Ok(())
     }
 
+    fn can_subtract(&self) -> bool {
+        self.has_inverse()
+    }
+
+    fn subtract(&self, group: &mut GroupAccumulator, part: &GroupAccumulator) {
+        for (accumulator, part) in group.fields.iter_mut().zip(&part.fields) {
+            accumulator.subtract(part);
+        }
+        group.keys.subtract(&part.keys);
+    }
+
     /// Returns a name that lists the aggregates and the key. Checkpoints store the name, so that
     /// restoring a checkpoint that has other aggregates or another key fails validation.
     fn name(&self) -> String {

@@ -196,6 +196,13 @@ impl ExactSum {
         }
     }
 
+    /// Undoes the merge of `part` into this sum.
+    pub(super) fn subtract(&mut self, part: &Self) {
+        for (scale, count, mantissas) in part.subtotals() {
+            self.add_subtotal((scale, -count, mantissas.wrapping_neg()));
+        }
+    }
+
     /// Returns the sum, with as many decimals as the most precise number has. The sum is a float if
     /// any number is too small or too large for a decimal.
     pub(super) fn total(&self) -> Result<Value> {

@@ -42,7 +42,7 @@ const PARTITIONS: usize = 64;
 /// In a job with checkpoints, the size beyond which the buffer is emptied into the state table, so
 /// that a barrier never waits long for that work.
 const MAX_BYTES_WITH_CHECKPOINTS: usize = 32 << 20;
-/// The number of bytes read back from runs after which a batch of panes is emitted.
+/// The most bytes read back from runs after which a batch of panes is emitted.
 const MAX_MERGED_BYTES: usize = 8 << 20;
 
 /// Returns a key's sort position in a run. The top bits pick the key's log. The hash is rotated so
@@ -313,7 +313,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     /// more is read. If so, resets the count of bytes read.
     #[inline]
     pub(super) fn should_emit(&mut self) -> bool {
-        if self.merged_bytes <= MAX_MERGED_BYTES {
+        if self.merged_bytes == 0
+            || self.merged_bytes <= MAX_MERGED_BYTES.min(self.meter.share() / 2)
+        {
             return false;
         }
         self.merged_bytes = 0;

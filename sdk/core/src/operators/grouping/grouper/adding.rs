@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::pane::machine::PaneInput;
+use crate::model::pane::window_state::WindowState;
 use crate::model::window::{Interval, TooLate};
 use crate::operators::grouping::Partial;
 use crate::operators::too_late::{TooLateElement, lateness_error};
@@ -41,8 +42,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 .take(LOOK_AHEAD)
                 .map(|Partial(key, _)| key);
             match &self.slices {
-                Some(slices) => slices.state.look_up_all(keys, &mut self.lookups),
-                None => windows.window_states.look_up_all(keys, &mut self.lookups),
+                Some(slices) => slices.state.look_up_all(keys, |_| 0, &mut self.lookups),
+                None => windows.window_states.look_up_all(
+                    keys,
+                    WindowState::prefetch,
+                    &mut self.lookups,
+                ),
             }
             let targets = self
                 .lookups
@@ -76,9 +81,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             .as_slice()
             .iter()
             .take(run.len().min(max_elements));
-        self.windows
-            .window_states
-            .look_up_all(upcoming.map(|(key, _)| key), &mut self.lookups);
+        self.windows.window_states.look_up_all(
+            upcoming.map(|(key, _)| key),
+            WindowState::prefetch,
+            &mut self.lookups,
+        );
         for (index, row) in run.take(max_elements).enumerate() {
             let element = &input.values.as_slice()[0];
             let lookup = self.lookups[index];

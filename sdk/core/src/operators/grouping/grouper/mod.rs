@@ -21,11 +21,12 @@
 mod adding;
 mod checkpointing;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Partial;
 use super::buffer::{ClosingKeys, WindowBuffer};
-use super::slices::{AssembledWindow, Slices};
+use super::slices::Slices;
 use super::windows::LiveWindows;
 use crate::checkpoint::{RestoredState, Snapshot};
 use crate::element::{Data, Key};
@@ -227,6 +228,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Takes the windows that have ended out of the buffer or the slices, until the output batch is
     /// full. When none is left, moves on to [`Phase::Visiting`].
     fn assemble(&mut self) -> Result<()> {
+        let combiner = Arc::clone(&self.windows.machine.combiner);
         loop {
             let room = self
                 .batch_size
@@ -244,11 +246,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                     self.batch_size = 0;
                 }
             } else if let Some(slices) = &mut self.slices {
-                if let Some(AssembledWindow { key, window, total }) =
-                    slices.next_ended(&*self.windows.machine.combiner)
-                {
-                    self.windows.add_assembled(key, window, total)?;
-                } else if !slices.thaw_due()? {
+                let add =
+                    |key, window, total: Cow<'_, _>| self.windows.add_assembled(key, window, total);
+                if !slices.take_next_ended(&*combiner, add)? && !slices.thaw_due()? {
                     break;
                 }
             } else {
@@ -261,11 +261,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if self.windows.now.watermark == Timestamp::MAX
             && let Some(key) = self.seed.take()
         {
-            self.windows.add_assembled(
-                key,
-                Interval::GLOBAL,
-                self.windows.machine.combiner.empty(),
-            )?;
+            self.windows
+                .add_assembled(key, Interval::GLOBAL, Cow::Owned(combiner.empty()))?;
         }
         if let Some(slices) = &mut self.slices {
             slices.state.shrink();

@@ -1,0 +1,67 @@
+//! A stream against a table of 131,071 rows that does not change. Loading the table is timed.
+
+use std::hint::black_box;
+
+use hashbrown::HashMap;
+use panewise::prelude::*;
+
+use crate::digest::{Digest, row, text};
+use crate::events::{Event, KEYS, Profile};
+use crate::source;
+
+fn hash(event: &Event, profile: &Profile) -> u64 {
+    row([event.id, text(&profile.region), profile.limit])
+}
+
+/// No table: what making, hashing and dropping the events costs, which every other case includes.
+pub(crate) mod source_alone {
+    use super::*;
+
+    fn hash(event: Event) -> u64 {
+        let event = black_box(event);
+        row([text(&event.key), event.id])
+    }
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::all(pipeline, count, KEYS).map(hash)
+    }
+
+    pub(crate) fn plain(count: u64, digest: &mut Digest) {
+        (0..count).for_each(|index| digest.add(hash(KEYS.event(index))));
+    }
+}
+
+/// By the `latest` join.
+pub(crate) mod latest {
+    use super::*;
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::keyed(pipeline, count, KEYS)
+            .join(pipeline.create(KEYS.profiles()))
+            .latest()
+            .inner()
+            .map(|(_, (event, profile))| hash(&event, &profile))
+    }
+
+    pub(crate) fn plain(count: u64, digest: &mut Digest) {
+        let profiles: HashMap<_, _> = KEYS.profiles().collect();
+        for event in (0..count).map(|index| KEYS.event(index)) {
+            if let Some(profile) = profiles.get(&event.key) {
+                digest.add(hash(&event, profile));
+            }
+        }
+    }
+}
+
+/// By a side input.
+pub(crate) mod side_map {
+    pub(crate) use super::latest::plain;
+    use super::*;
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        let profiles = pipeline.create(KEYS.profiles()).as_map();
+        source::all(pipeline, count, KEYS).map_with_side(profiles, |event, profiles| {
+            hash(&event, &profiles[&event.key])
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! The cases. Each is a module with the same computation as a `panewise` pipeline and as a `plain` program.
+
+mod aggregates;
+mod joins;
+mod lookups;
+pub(crate) mod outputs;
+mod retractions;
+mod sequences;
+mod state;
+mod windows;
+
+use panewise::prelude::*;
+
+use crate::digest::Digest;
+
+pub(crate) struct Case {
+    pub(crate) name: &'static str,
+    /// Gives the hash of each row.
+    pub(crate) panewise: fn(&Pipeline, u64) -> PCollection<u64>,
+    pub(crate) plain: fn(u64, &mut Digest),
+}
+
+macro_rules! case {
+    ($name:literal, $topic:ident::$case:ident) => {
+        Case {
+            name: $name,
+            panewise: $topic::$case::panewise,
+            plain: $topic::$case::plain,
+        }
+    };
+}
+
+pub(crate) const CASES: &[Case] = &[
+    case!("source", lookups::source_alone),
+    case!("timer", state::timer),
+    case!("timer-ordered", state::timer_ordered),
+    case!("state-map", state::state_map),
+    case!("dedup", state::dedup),
+    case!("interval-join", joins::interval),
+    case!("as-of-join", joins::as_of),
+    case!("latest-join", lookups::latest),
+    case!("side-map", lookups::side_map),
+    case!("pattern", sequences::pattern),
+    case!("trailing", sequences::trailing),
+    case!("top-10", aggregates::top),
+    case!("sliding-max", aggregates::sliding_max),
+    case!("float-mean", aggregates::float_mean),
+    case!("distinct", aggregates::distinct),
+    case!("tables-join", joins::tables),
+    case!("chain", retractions::chain),
+    case!("replay", retractions::replay),
+    case!("co-group", windows::co_group),
+    case!("count-windows", windows::count_windows),
+    case!("calendar", windows::calendar),
+    case!("async", outputs::async_calls),
+    case!("csv-sink", outputs::csv_sink),
+    case!("jsonl-sink", outputs::jsonl_sink),
+    case!("text-sink", outputs::text_sink),
+];

@@ -1,0 +1,111 @@
+//! Calls to a service, and file sinks. A case that writes a file gives no rows, because the checksum
+//! is computed from the file.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use panewise::prelude::*;
+
+use crate::digest::{Digest, row, text};
+use crate::events::{Event, KEYS};
+use crate::source;
+
+/// Returns the path of the file that a case writes.
+pub(crate) fn output_path() -> PathBuf {
+    std::env::temp_dir().join(format!("panewise-features-{}.txt", std::process::id()))
+}
+
+fn create_output() -> BufWriter<File> {
+    BufWriter::new(File::create(output_path()).expect("the temporary folder is writable"))
+}
+
+/// A call that waits once for the runtime, with 100 calls at a time.
+pub(crate) mod async_calls {
+    use panewise::futures::{StreamExt, stream};
+
+    use super::*;
+
+    const AT_ONCE: usize = 100;
+
+    async fn call(event: Event) -> u64 {
+        tokio::task::yield_now().await;
+        row([text(&event.key), event.id])
+    }
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::all(pipeline, count, KEYS).map_async(Calls::at_once(AT_ONCE), |event| async {
+            Ok::<_, BoxError>(call(event).await)
+        })
+    }
+
+    pub(crate) fn plain(count: u64, digest: &mut Digest) {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .expect("a runtime starts");
+        let mut hashes = stream::iter(0..count)
+            .map(|index| call(KEYS.event(index)))
+            .buffered(AT_ONCE);
+        runtime.block_on(async {
+            while let Some(hash) = hashes.next().await {
+                digest.add(hash);
+            }
+        });
+    }
+}
+
+/// Every event as a row of CSV.
+pub(crate) mod csv_sink {
+    use super::*;
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::all(pipeline, count, KEYS).write(Csv::new(output_path()));
+        pipeline.create([])
+    }
+
+    pub(crate) fn plain(count: u64, _: &mut Digest) {
+        let mut writer = csv::Writer::from_writer(create_output());
+        for index in 0..count {
+            writer
+                .serialize(KEYS.event(index))
+                .expect("the disk has room");
+        }
+    }
+}
+
+/// Every event as a line of JSON.
+pub(crate) mod jsonl_sink {
+    use super::*;
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::all(pipeline, count, KEYS).write(Jsonl::new(output_path()));
+        pipeline.create([])
+    }
+
+    pub(crate) fn plain(count: u64, _: &mut Digest) {
+        let mut file = create_output();
+        for index in 0..count {
+            serde_json::to_writer(&mut file, &KEYS.event(index)).expect("the disk has room");
+            writeln!(file).expect("the disk has room");
+        }
+    }
+}
+
+/// Every event's key as a line of text.
+pub(crate) mod text_sink {
+    use super::*;
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        source::all(pipeline, count, KEYS)
+            .map(|event| event.key)
+            .write(Text::new(output_path()));
+        pipeline.create([])
+    }
+
+    pub(crate) fn plain(count: u64, _: &mut Digest) {
+        let mut file = create_output();
+        for index in 0..count {
+            writeln!(file, "{}", KEYS.event(index).key).expect("the disk has room");
+        }
+    }
+}

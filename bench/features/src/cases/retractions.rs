@@ -1,0 +1,192 @@
+//! Results that are corrected as events come.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+use panewise::prelude::*;
+
+use crate::digest::{Digest, row, text};
+use crate::events::{Event, KEYS, SECOND, arrival, duration};
+use crate::sink::signed;
+use crate::source;
+
+/// Each key's latest event, the sum of those events' amounts for each item, and a histogram of the sums.
+///
+/// `latest_per_key` fires for every element, and the later groupings inherit that.
+pub(crate) mod chain {
+    use super::*;
+
+    const BUCKET: u64 = 1024;
+
+    fn hash(bucket: u64, items: u64) -> u64 {
+        row([bucket, items])
+    }
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        let histogram = source::keyed(pipeline, count, KEYS)
+            .latest_per_key()
+            .map(|(_, event)| (event.item, u64::from(event.amount)))
+            .sum_per_key()
+            .map(|(_, sum)| sum / BUCKET)
+            .count_per_element();
+        signed(histogram.map(|(bucket, items)| hash(bucket, items)))
+    }
+
+    /// The last two levels. Amounts are positive, so a sum of zero is that of an item without events.
+    #[derive(Default)]
+    struct Histogram {
+        sums: HashMap<u32, u64>,
+        buckets: HashMap<u64, u64>,
+    }
+
+    impl Histogram {
+        fn change(&mut self, item: u32, by: i64, digest: &mut Digest) {
+            let sum = self.sums.entry(item).or_default();
+            let old = std::mem::replace(sum, sum.wrapping_add_signed(by));
+            let [from, to] = [old, *sum].map(|sum| (sum > 0).then_some(sum / BUCKET));
+            if from != to {
+                from.into_iter()
+                    .for_each(|bucket| self.count(bucket, -1, digest));
+                to.into_iter()
+                    .for_each(|bucket| self.count(bucket, 1, digest));
+            }
+        }
+
+        fn count(&mut self, bucket: u64, by: i64, digest: &mut Digest) {
+            let items = self.buckets.entry(bucket).or_default();
+            if *items > 0 {
+                digest.retract(hash(bucket, *items));
+            }
+            *items = items.wrapping_add_signed(by);
+            if *items > 0 {
+                digest.add(hash(bucket, *items));
+            }
+        }
+    }
+
+    /// It brings the histogram up to date after every event.
+    pub(crate) fn plain(count: u64, digest: &mut Digest) {
+        let (mut keys, mut histogram) = (
+            HashMap::<String, Option<Event>>::new(),
+            Histogram::default(),
+        );
+        for event in (0..count).map(|index| KEYS.event(index)) {
+            let latest = keys.entry_ref(event.key.as_str()).or_default();
+            if latest
+                .as_ref()
+                .is_some_and(|latest| latest.time > event.time)
+            {
+                continue;
+            }
+            histogram.change(event.item, event.amount.into(), digest);
+            if let Some(old) = latest.replace(event) {
+                histogram.change(old.item, -i64::from(old.amount), digest);
+            }
+        }
+    }
+}
+
+/// One ordered recording, whose watermark and clock move with each event: sums by key and minute, with an early pane
+/// every five seconds and a pane for each late event, all retracting.
+pub(crate) mod replay {
+    use super::*;
+
+    const SIZE: i64 = 60 * SECOND;
+    const EARLY: i64 = 5 * SECOND;
+    /// Less than the disorder, so that some events are late.
+    const LAG: i64 = SECOND / 2;
+    const LATENESS: i64 = 10 * SECOND;
+
+    fn hash(start: i64, key: &str, sum: u64) -> u64 {
+        row([start as u64, text(key), sum])
+    }
+
+    pub(crate) fn panewise(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
+        let recording = FromIter::new((0..count).map(|index| KEYS.event(index)))
+            .event_time(|event| Timestamp::from_micros(event.time))
+            .replay(duration(LAG))
+            .clock(|event| Timestamp::from_micros(arrival(event.id)));
+        let window = Window::fixed(duration(SIZE))
+            .trigger(
+                AtWatermark
+                    .early(AtPeriod(duration(EARLY)))
+                    .late(AtCount(1)),
+            )
+            .allowed_lateness(duration(LATENESS))
+            .too_late(TooLate::Fail)
+            .retracting();
+        let sums = pipeline
+            .read(recording)
+            .map(|event| (event.key, u64::from(event.amount)))
+            .window_into(window)
+            .sum_per_key();
+        signed(sums.map_with(|(key, sum), info| hash(info.window.start.as_micros(), &key, sum)))
+    }
+
+    #[derive(Default)]
+    struct Total {
+        sum: u64,
+        /// The last pane, or zero.
+        shown: u64,
+    }
+
+    impl Total {
+        fn fire(&mut self, start: i64, key: &str, digest: &mut Digest) {
+            if self.shown > 0 {
+                digest.retract(hash(start, key, self.shown));
+            }
+            self.shown = self.sum;
+            digest.add(hash(start, key, self.sum));
+        }
+    }
+
+    #[derive(Default)]
+    struct Totals {
+        keys: HashMap<String, Total>,
+        is_past: bool,
+    }
+
+    /// Gives the on-time panes of the windows that the watermark has passed, and forgets those that have expired.
+    fn advance(windows: &mut BTreeMap<i64, Totals>, watermark: i64, digest: &mut Digest) {
+        windows.retain(|&start, window| {
+            if !window.is_past && start + SIZE <= watermark {
+                window.is_past = true;
+                window
+                    .keys
+                    .iter_mut()
+                    .for_each(|(key, total)| total.fire(start, key, digest));
+            }
+            watermark < start + SIZE + LATENESS
+        });
+    }
+
+    pub(crate) fn plain(count: u64, digest: &mut Digest) {
+        let mut windows = BTreeMap::<i64, Totals>::new();
+        let (mut watermark, mut period) = (0, 0);
+        for event in (0..count).map(|index| KEYS.event(index)) {
+            let now = arrival(event.id) / EARLY;
+            if std::mem::replace(&mut period, now) < now {
+                for (&start, window) in &mut windows {
+                    let changed = window
+                        .keys
+                        .iter_mut()
+                        .filter(|(_, total)| total.sum != total.shown);
+                    changed.for_each(|(key, total)| total.fire(start, key, digest));
+                }
+            }
+            let start = event.time - event.time % SIZE;
+            let window = windows.entry(start).or_default();
+            let total = window.keys.entry_ref(event.key.as_str()).or_default();
+            total.sum += u64::from(event.amount);
+            if window.is_past {
+                total.fire(start, &event.key, digest);
+            }
+            // Windows end and expire on multiples of the lateness.
+            let next = watermark.max(event.time - LAG);
+            if std::mem::replace(&mut watermark, next) / LATENESS < next / LATENESS {
+                advance(&mut windows, watermark, digest);
+            }
+        }
+        advance(&mut windows, i64::MAX, digest);
+    }
+}
