@@ -33,6 +33,24 @@ fn capture_gives_text_a_list_or_a_map() {
 }
 
 #[test]
+fn named_groups_are_csv_columns_even_if_the_first_row_does_not_match() {
+    let capture = r#"- compute: {m: 'line.capture(r"(?P<code>\d+)")'}"#;
+    let job = job_over("csv", "id,line\n1,junk\n2,GET 200\n", "", &[capture]);
+    assert_eq!(job.run(), ["id,line,m_code", "1,junk,", "2,GET 200,200"]);
+}
+
+#[test]
+fn a_result_that_is_too_large_for_a_decimal_is_a_float() {
+    let cases = [
+        ("x * x > 1e57 && x * x < 3e57", "true"),
+        ("x + x == 1e29", "true"),
+        ("-x - x == -1e29", "true"),
+    ];
+    assert_values("5e28", "", &cases);
+    evaluating("x / 0", "5", "").assert_fails(&["is divided by zero"]);
+}
+
+#[test]
 fn parse_json_gives_nested_values() {
     let cases = [
         ("parseJson(x).tags[1]", "b"),

@@ -52,6 +52,9 @@ fn times_and_decimals_are_compared_by_their_meaning() {
         ("01/05/2026", "2026-05-01", "dates: day_first", true),
         ("1,50", "1,5", "decimal_comma: true", true),
         ("1.50", "1.51", "", false),
+        ("1e+03", "1000", "", true),
+        ("1.0E3", "1000", "", true),
+        ("1e3", "1000", "", false),
         ("007", "7", "", false),
     ] {
         assert_equality(&two_keys(first, second), options, "k", is_equal);
@@ -79,6 +82,11 @@ fn a_decimal_from_csv_equals_that_number_from_json() {
     assert_eq!(folder.run(), expected);
     let durable = folder.run_on(&["--checkpoint-dir", "state"]);
     assert_eq!(durable.unwrap(), expected);
+}
+
+#[test]
+fn a_float_with_an_exponent_is_not_taken_for_a_version() {
+    assert_equality(&two_keys("1.5e-05", "0.000015"), "", "k", true);
 }
 
 #[test]

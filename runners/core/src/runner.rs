@@ -254,6 +254,7 @@ impl Host for LocalHost<'_> {
             stages,
             signals: Arc::clone(&signals),
             clock: Clock::Machine(self.job.io_runtime.clone()),
+            round_batches: 0,
         };
         let run = move || signals.runner_returned(Error::catch(|| runner.run(execution)));
         thread::Builder::new()
@@ -285,12 +286,22 @@ pub struct Execution {
     stages: Vec<Vec<Stage>>,
     signals: Arc<JobSignals>,
     clock: Clock,
+    /// The batches that each source reads in a round, or 0 if the runner has no rounds.
+    round_batches: usize,
 }
 
 impl Execution {
     /// What to run.
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// Declares that the runner works in rounds, in each of which a source reads up to `batches`
+    /// batches. Readers may then be further apart, so that all of them can work in every round.
+    #[must_use]
+    pub fn in_rounds_of(mut self, batches: usize) -> Self {
+        self.round_batches = batches;
+        self
     }
 
     /// The tasks of each stage, connected by their queues. Every stage comes after those that feed
@@ -301,6 +312,7 @@ impl Execution {
             self.stages,
             &self.signals,
             &self.clock,
+            self.round_batches,
         ))
     }
 }

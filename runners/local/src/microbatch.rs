@@ -28,7 +28,7 @@ impl Runner for Microbatch {
         let pool = pool.map_err(|error| {
             Error::failed(format_args!("cannot start {workers} workers: {error}"))
         })?;
-        let stages = execution.into_tasks()?;
+        let stages = execution.in_rounds_of(source_batches).into_tasks()?;
         pool.install(|| {
             rounds::run(stages, workers, source_batches, |work| {
                 let made_progress = pool.broadcast(|worker| work(worker.index()));

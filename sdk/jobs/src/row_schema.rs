@@ -110,12 +110,19 @@ impl RowSchema {
         schema
     }
 
+    /// Returns the schema of a value that is null or a struct with these fields, of unknown types.
+    pub(crate) fn of_struct<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
+        Self {
+            is_struct: true,
+            ..Self::closed(names)
+        }
+    }
+
     /// Returns the schema of a value that has this type. The fields of a struct are known.
     pub(crate) fn of_type(value_type: Option<FieldRef>) -> Self {
         let mut schema = Self::default();
         if let Some(DataType::Struct(fields)) = value_type.as_ref().map(|field| field.data_type()) {
-            schema = Self::closed([]);
-            schema.is_struct = true;
+            schema = Self::of_struct([]);
             for field in fields {
                 schema.add(field.name(), Self::of_type(Some(field.clone())));
             }

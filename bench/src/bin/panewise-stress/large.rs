@@ -15,10 +15,10 @@ pub(crate) fn big_group(pipeline: &Pipeline, count: u64, keys: u64) -> PCollecti
         )
     };
     pipeline
-        // Create only the first index of each block of 1,024 rows, and expand the blocks in the
+        // Create only the first index of each block of 32 rows, and expand the blocks in the
         // job.
-        .create((0..count).step_by(1024))
-        .flat_map(move |first| (first..count.min(first + 1024)).map(row))
+        .create((0..count).step_by(32))
+        .flat_map(move |first| (first..count.min(first + 32)).map(row))
         .group_by_key()
         .map(|(key, texts)| {
             let row_count = texts.len() as u64;
@@ -73,7 +73,8 @@ pub(crate) fn big_state(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .outputs()
 }
 
-/// Joins two tables that have one row for each key, and `count` rows together.
+/// Joins two tables that have one row for each key, and `count` rows together. The result is one
+/// sum at the end of the stream, so that a run that has been resumed emits all of it.
 pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     wide_rows(pipeline, count / 2)
         .join(wide_rows(pipeline, count / 2))
@@ -81,7 +82,9 @@ pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .inner()
         .with_panes()
         .map(|pane| pane.value)
-        .map(|(key, (left, right))| hash_row([key, fnv(&left[144..]), fnv(&right[144..])]))
+        .map(|(key, (left, right))| hash_row([key, fnv(&left[144..]), fnv(&right[144..])]) >> 32)
+        .window_into(Window::global().trigger(Never))
+        .sum_globally()
 }
 
 /// Combines one key in one window, and fires a pane for each element. Every third element retracts

@@ -66,17 +66,23 @@ impl Coordinator<'_> {
         Ok(stages)
     }
 
-    /// Restores each instance of a stage on a thread of its own.
+    /// Restores the instances of a stage on as many threads as the job runs on.
     fn restore_in_parallel(
         &self,
         instances: &mut [Stage],
         stage: usize,
         recovery: &Recovery,
     ) -> Result<()> {
+        let per_thread = instances.len().div_ceil(self.plan.threads());
+        let mut numbered: Vec<_> = instances.iter_mut().enumerate().collect();
         thread::scope(|scope| {
             let mut threads = Vec::new();
-            for (index, instance) in instances.iter_mut().enumerate() {
-                threads.push(scope.spawn(move || self.restore(instance, stage, index, recovery)));
+            for share in numbered.chunks_mut(per_thread) {
+                threads.push(scope.spawn(move || {
+                    share.iter_mut().try_for_each(|(index, instance)| {
+                        self.restore(instance, stage, *index, recovery)
+                    })
+                }));
             }
             for thread in threads {
                 thread

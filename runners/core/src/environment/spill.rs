@@ -16,6 +16,9 @@ use crate::sync::lock;
 /// The most temporary files that a job has open. Further spill files share them.
 const MAX_OPEN_FILES: usize = 64;
 
+/// The memory that is set aside for each worker's buffers, which its state does not count.
+const RESERVED_BYTES_PER_WORKER: u64 = 1 << 20;
+
 /// Returns the memory budget of one attempt (one run of the job between restarts) in this process.
 /// The budget calls `notify` when it first spills.
 pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget> {
@@ -33,7 +36,13 @@ pub(crate) fn budget(options: &RunOptions, notify: Notifier) -> Arc<MemoryBudget
         open_files: Mutex::default(),
         first_use: LazyLock::new(move || notify(&notice)),
     };
-    MemoryBudget::new(memory.try_into().unwrap_or(usize::MAX), Box::new(space))
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let workers = options.parallelism.unwrap_or_else(cores) as u64;
+    let reserved = workers
+        .saturating_mul(RESERVED_BYTES_PER_WORKER)
+        .min(memory / 2);
+    let available = (memory - reserved).try_into().unwrap_or(usize::MAX);
+    MemoryBudget::new(available, Box::new(space))
 }
 
 /// Returns the bytes of memory that this machine has, or its container's limit if that is lower.

@@ -37,9 +37,9 @@ const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 const WORKER_MEMORY: u64 = 1 << 30;
 
 /// A job gets at most one thread for this many bytes of its memory limit.
-const MEMORY_PER_THREAD: u64 = 16 << 20;
+const MEMORY_PER_THREAD: u64 = 32 << 20;
 /// The number of threads that are allowed, however low the memory limit is.
-const MIN_THREAD_LIMIT: u64 = 4;
+const MIN_THREAD_LIMIT: u64 = 2;
 
 /// Where a runner executes a plan's stages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -37,7 +37,8 @@ pub use signals::JobSignals;
 /// clock is adjusted.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
-/// The batches that a reader may be ahead of the slowest reader. What it reads ahead waits in state.
+/// The batches that a reader may be ahead of the slowest reader, on top of two rounds if the runner
+/// has rounds. What a reader reads ahead waits in state.
 const MAX_LEAD_BATCHES: usize = 8;
 
 /// Returns how long to sleep towards `deadline`, which is ten seconds at most.
@@ -330,11 +331,14 @@ impl ActiveTask {
 }
 
 /// Builds every stage's tasks, and the queues between them.
+///
+/// `round_batches` is the number of batches that each source reads in a round, or 0 without rounds.
 pub fn connect(
     plan: &Plan,
     instances: Vec<Vec<Stage>>,
     signals: &Arc<JobSignals>,
     clock: &Clock,
+    round_batches: usize,
 ) -> Vec<Vec<Task>> {
     // The receiving ends of the queues, by stage, instance and sender.
     let mut inbound: Vec<Vec<Vec<_>>> = plan
@@ -389,12 +393,12 @@ pub fn connect(
         }
         stages.push(tasks);
     }
-    align_watermarks(plan, &mut stages);
+    align_watermarks(plan, &mut stages, MAX_LEAD_BATCHES + 2 * round_batches);
     stages
 }
 
 /// Aligns each reader of an unbounded source with the readers whose elements reach a common stage.
-fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
+fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>], max_lead: usize) {
     // By stage: the later stages that it feeds, directly or not, through inputs that ask for
     // alignment.
     let mut downstream = vec![BTreeSet::new(); stages.len()];
@@ -440,7 +444,7 @@ fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>]) {
             active.aligner = Some(WatermarkAligner::new(
                 Arc::clone(&reader.progress),
                 others,
-                MAX_LEAD_BATCHES,
+                max_lead,
             ));
         }
     }

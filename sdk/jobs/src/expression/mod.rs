@@ -286,8 +286,13 @@ impl Expression {
     }
 
     /// Returns the schema of the expression's values. An expression that is just a field keeps that
-    /// field's nested fields.
+    /// field's nested fields, and a `capture` has a field for each named group.
     pub(crate) fn schema(&self, input: &RowSchema) -> RowSchema {
+        if let Node::Capture(_, pattern) = &*self.root
+            && pattern.group_names().next().is_some()
+        {
+            return RowSchema::of_struct(pattern.group_names());
+        }
         input
             .schema_at(self.bare_path.as_deref())
             .with_type(self.value_type(input))

@@ -284,8 +284,15 @@ fn add_quantities(a: &Value, b: &Value, sign: i64) -> Result<Value, String> {
     let add_micros = |a: i64, b: i64| a.checked_add(b.checked_mul(sign)?);
     let result = match (a.to_quantity()?, b.to_quantity()?, sign) {
         (Null, ..) | (_, Null, _) => Some(Null),
-        (Number(a), Number(b), 1) => a.checked_add(b).map(Number),
-        (Number(a), Number(b), _) => a.checked_sub(b).map(Number),
+        (Number(a), Number(b), _) => {
+            let sum = if sign == 1 {
+                a.checked_add(b)
+            } else {
+                a.checked_sub(b)
+            };
+            sum.map(Number)
+                .or_else(|| finite(to_float(a) + to_float(b) * sign as f64))
+        }
         (a @ (Number(_) | Float(_)), b @ (Number(_) | Float(_)), _) => {
             finite(a.float()? + b.float()? * sign as f64)
         }
@@ -335,7 +342,8 @@ fn arithmetic(
                     result.into()
                 })
             }
-            result => result.map(Number),
+            Some(result) => Some(Number(result)),
+            None => finite(on_floats(to_float(a), to_float(b))),
         },
         (a, b) => finite(on_floats(a.float()?, b.float()?)),
     };

@@ -68,7 +68,7 @@ impl Pattern {
         let text_of = |group: Option<regex::Match<'_>>| {
             group.map_or(Value::Null, |group| group.as_str().into())
         };
-        let mut names = regex.capture_names().flatten().peekable();
+        let mut names = self.group_names().peekable();
         let captured = match captures.len() {
             _ if names.peek().is_some() => {
                 let fields = names.map(|name| (name, text_of(captures.name(name))));
@@ -78,5 +78,10 @@ impl Pattern {
             _ => Value::List(captures.iter().skip(1).map(text_of).collect()),
         };
         captured.with_locale_of([value])
+    }
+
+    /// Returns the names of the pattern's named groups.
+    pub(super) fn group_names(&self) -> impl Iterator<Item = &str> {
+        self.0.capture_names().flatten()
     }
 }

@@ -82,10 +82,16 @@ impl Value {
     pub(crate) fn spelled_number(&self) -> Option<Decimal> {
         let text = self.text();
         let is_numeric = |letter: char| {
-            letter.is_ascii_digit() || letter.is_whitespace() || "+-.,".contains(letter)
+            letter.is_ascii_digit() || letter.is_whitespace() || "+-.,eE".contains(letter)
         };
         let is_like_phone_number = text.starts_with('+') && !text.contains(['.', ',']);
-        if has_leading_zero(&text) || is_like_phone_number || !text.chars().all(is_numeric) {
+        // Programs write a float's exponent with a sign or after a decimal point, as in `1e-05` or `1.0E7`.
+        let is_like_hexadecimal = text.contains(['e', 'E']) && !text.contains(['+', '-', '.', ',']);
+        if has_leading_zero(&text)
+            || is_like_phone_number
+            || is_like_hexadecimal
+            || !text.chars().all(is_numeric)
+        {
             return None;
         }
         // A number that has been rounded to 28 digits could equal a different number.
@@ -215,6 +221,7 @@ impl Value {
                 !locale.decimal_comma
                     && !is_plain_key(text)
                     && text.contains('.')
+                    && !text.contains(['e', 'E'])
                     && self.spelled_number().is_some()
             }
             Self::List(items) => items.iter().any(Self::may_be_version),

@@ -373,7 +373,7 @@ impl Host for Process {
 
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
         let clock = Clock::Simulated(Arc::clone(&self.simulation.now_micros));
-        let tasks_by_stage = task::connect(&self.plan, stages, &signals, &clock);
+        let tasks_by_stage = task::connect(&self.plan, stages, &signals, &clock, 0);
         let tasks = tasks_by_stage.into_iter().flatten().collect();
         *lock(&self.running) = Some(RunningTasks { tasks, signals });
         Ok(())
