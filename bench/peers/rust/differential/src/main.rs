@@ -5,9 +5,11 @@
 //! events in order, and of a key's events within one unit keeps the greatest, which is the latest.
 
 #[allow(dead_code)]
+#[rustfmt::skip]
 #[path = "../../../../features/src/digest.rs"]
 mod digest;
 #[allow(dead_code)]
+#[rustfmt::skip]
 #[path = "../../../../features/src/events.rs"]
 mod events;
 
