@@ -173,3 +173,19 @@ fn wildcards_skip_names_that_start_with_an_underscore() {
     assert_eq!(read("*/_temporary/**").unwrap(), ["line", "b"]);
     assert!(read("in/*SS").unwrap_err().contains("write the underscore"));
 }
+
+#[test]
+fn a_number_in_a_folder_name_has_the_decimal_comma_of_the_files() {
+    let writing = Folder::new().with("in.csv", "k;rate\na;1,234\n").job(&[
+        "- read: {type: csv, path: in.csv, decimal_comma: true}",
+        "- compute: {rate: decimal(rate)}",
+        "- write: {type: csv, path: out, decimal_comma: true, partition_by: [rate]}",
+    ]);
+    writing.run_on(&[]).unwrap();
+    let reading = writing.job(&[
+        "- read: {type: csv, path: 'out/*/*.csv', decimal_comma: true}",
+        "- select: {rate: decimal(rate)}",
+        PRINT,
+    ]);
+    assert_eq!(reading.run_on(&[]).unwrap(), ["rate", "1.234"]);
+}

@@ -80,6 +80,22 @@ fn parse_time_uses_the_offset_or_the_stated_zone_or_that_of_the_input() {
 }
 
 #[test]
+fn parse_time_reads_a_time_that_is_marked_as_utc_in_utc() {
+    let cases = [
+        ("260501T1030Z", r#"parseTime(x, "%y%m%dT%H%MZ")"#),
+        ("260501 1030 GMT", r#"parseTime(x, "%y%m%d %H%M GMT")"#),
+        ("260501 1030 UTC", r#"parseTime(x, "%y%m%d %H%M UTC")"#),
+        (
+            "260501 1130 GMT+0100",
+            r#"parseTime(x, "%y%m%d %H%M GMT%z")"#,
+        ),
+    ];
+    for (text, call) in cases {
+        assert_values(text, BERLIN, &[(call, "2026-05-01T10:30:00Z")]);
+    }
+}
+
+#[test]
 fn parse_time_reads_fractions_epoch_seconds_and_the_starts_of_periods() {
     let cases = [
         (
@@ -103,6 +119,7 @@ fn parse_time_reads_fractions_epoch_seconds_and_the_starts_of_periods() {
         ("2026-03", "%Y-%m", "2026-03-01T00:00:00Z"),
         ("2026-060", "%Y-%j", "2026-03-01T00:00:00Z"),
         ("2026-W10", "%G-W%V", "2026-03-02T00:00:00Z"),
+        ("2026-Q2", "%Y-Q%q", "2026-04-01T00:00:00Z"),
         ("2026", "%Y", "2026-01-01T00:00:00Z"),
     ];
     for (text, pattern, expected) in cases {

@@ -4,6 +4,8 @@
 //! rows, or whose files must agree with each other. A type is held as an Arrow field, whose name
 //! does not count.
 
+use std::collections::HashMap;
+
 use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
 
 /// The most digits of a decimal column.
@@ -44,6 +46,15 @@ pub(crate) fn instant() -> FieldRef {
     ))
 }
 
+/// Returns the type of a computed fraction that may have any number of digits, which is stored as the
+/// nearest double.
+pub(crate) fn nearest_double() -> FieldRef {
+    let metadata = HashMap::from([("panewise:nearest_float".to_owned(), String::new())]);
+    Field::new("", DataType::Float64, true)
+        .with_metadata(metadata)
+        .into()
+}
+
 pub(crate) fn decimal(scale: i8) -> FieldRef {
     typed(DataType::Decimal128(
         DECIMAL_DIGITS,
@@ -73,7 +84,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
         (a_scale, b_scale) => {
             let are_numbers =
                 (a_scale.is_some() || is_float(a)) && (b_scale.is_some() || is_float(b));
-            are_numbers.then(|| typed(DataType::Float64))
+            are_numbers.then(nearest_double)
         }
     }
 }
@@ -82,6 +93,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
 pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
     match (a.data_type(), b.data_type()) {
         (DataType::Null, _) => Some(b),
+        (DataType::Float64, DataType::Float64) => Some(nearest_double()),
         (a_type, b_type) if a_type == b_type || b_type.is_null() => Some(a),
         (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => {
             number_from(&a, &b, i8::max)

@@ -22,6 +22,10 @@ const OUT_OF_RANGE: &str = "is out of range";
 const ROUNDED: &str = "would be rounded";
 const WRONG_TYPE: &str = "is of another type";
 
+/// The key in a float field's metadata that lets a fraction become the nearest float, whatever the
+/// [`Rounding`] is.
+const NEAREST_FLOAT_KEY: &str = "panewise:nearest_float";
+
 /// Which roundings a conversion may make.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
@@ -152,6 +156,10 @@ impl Fitter<'_> {
         Ok(number.at_scale(scale).ok_or(cause)?)
     }
 
+    fn may_round_fractions(&self) -> bool {
+        self.rounding == Rounding::Usual || self.column.metadata().contains_key(NEAREST_FLOAT_KEY)
+    }
+
     /// Converts a value to a float of type `F`. A whole number, which may be an identifier, is
     /// never rounded.
     fn float<F: FromStr + LowerExp + Into<f64> + Copy>(
@@ -164,7 +172,11 @@ impl Fitter<'_> {
             Scalar::Float64(float) if float.is_finite() && (float as f32).is_infinite() => {
                 return Err(OUT_OF_RANGE.into());
             }
-            Scalar::Float64(float) => return Ok(float),
+            Scalar::Float64(float) if !float.is_finite() || self.may_round_fractions() => {
+                return Ok(float);
+            }
+            Scalar::Float64(float) if f64::from(float as f32) == float => return Ok(float),
+            Scalar::Float64(float) => format!("{float:e}").into(),
             Scalar::Number(number) => number.to_string().into(),
             Scalar::Text(text) => self.plain(text)?,
             _ => return Err(WRONG_TYPE.into()),
@@ -179,7 +191,7 @@ impl Fitter<'_> {
         };
         let is_kept = match number.at_scale(0) {
             Some(whole) if whole == wide as i128 => true,
-            None if self.rounding == Rounding::Usual => true,
+            None if self.may_round_fractions() => true,
             _ => Decimal::of_float(float).is_some_and(|shortest| shortest.equals(number)),
         };
         if is_kept {
@@ -232,12 +244,6 @@ impl Fitter<'_> {
             Scalar::Timestamp(nanos, None) => (nanos, false),
             Scalar::Timestamp(nanos, Some("UTC" | "Z" | "+00:00")) => (nanos, true),
             Scalar::Timestamp(nanos, Some(zone)) => (nanos + offset_nanos(zone, nanos)?, false),
-            // The parser of times refuses a year before 1000 in a date without a time of day.
-            Scalar::Text(text)
-                if matches!(text.as_bytes(), [b'0', _, _, _, b'-', _, _, b'-', _, _]) =>
-            {
-                (self.parse_time(&format!("{text}T00:00:00Z"), false)?, false)
-            }
             Scalar::Text(text) => {
                 let nanos = self.parse_time(text, false)?;
                 // An offset can put the time on another day than the one that is written.

@@ -124,19 +124,10 @@ fn key_and_value(entry: &Field) -> Option<(&Field, &Field)> {
     }
 }
 
-/// Converts a batch to a schema. Fails unless every value is unchanged, except that a fraction may
-/// become the nearest float if `may_round` is set.
-pub fn cast(
-    batch: &arrow_array::RecordBatch,
-    schema: Schema,
-    may_round: bool,
-) -> Result<arrow_array::RecordBatch> {
-    let rounding = if may_round {
-        Rounding::Usual
-    } else {
-        Rounding::Never
-    };
-    cast_batch(batch, &schema.into(), rounding).map_err(|misfit| {
+/// Converts a batch to a schema, and fails if a value would be rounded. A fraction may become the
+/// nearest float only if its field has the metadata key `panewise:nearest_float`.
+pub fn cast(batch: &arrow_array::RecordBatch, schema: Schema) -> Result<arrow_array::RecordBatch> {
+    cast_batch(batch, &schema.into(), Rounding::Never).map_err(|misfit| {
         Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))
             .help("change the value, or the column with `schema`")
     })

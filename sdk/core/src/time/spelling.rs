@@ -227,10 +227,12 @@ impl Spelling {
             Some(DateOrder::MonthFirst) => &MONTH_FIRST_FORMATS,
             None => &[],
         };
+        let leading_digits = text.bytes().take_while(u8::is_ascii_digit).count();
         // chrono would take 2013111 for the first of November.
-        if matches!(text.bytes().take_while(u8::is_ascii_digit).count(), 5..8) {
+        if matches!(leading_digits, 5..8) {
             return None;
         }
+        let has_iso_year = leading_digits == 4 && text[4..].starts_with('-');
         let (date, rest) = ordered_formats
             .iter()
             .chain(&UNAMBIGUOUS_DATE_FORMATS)
@@ -238,7 +240,7 @@ impl Spelling {
                 // chrono would take the `03` of 03/04/13 for a year.
                 NaiveDate::parse_and_remainder(text, format)
                     .ok()
-                    .filter(|(date, _)| date.year() >= 1000)
+                    .filter(|(date, _)| has_iso_year || date.year() >= 1000)
             })?;
         if rest.is_empty() {
             return Some((date, None, ""));

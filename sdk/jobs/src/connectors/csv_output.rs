@@ -12,7 +12,7 @@ use panewise::{Error, Result};
 use serde::Deserialize;
 
 use super::file_input::Separator;
-use super::file_layout::layout_of;
+use super::file_layout::{FileLayout, layout_of};
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
@@ -82,7 +82,10 @@ fn check_distinct_columns(columns: &[String]) -> Result<()> {
 #[typetag::deserialize(name = "csv")]
 impl Writer for CsvOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
-        let layout = layout_of!(self);
+        let layout = FileLayout {
+            decimal_comma: self.decimal_comma,
+            ..layout_of!(self)
+        };
         let mut files = Csv::<Record>::new(layout.output(&self.path, &rows, context)?);
         if let Some(mut columns) = rows.schema.csv_columns() {
             columns.retain(|column| !layout.leaves_out(column));

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use panewise::batch::{Batch, Mapping};
-use panewise::io::{Files, Parts};
+use panewise::io::{Files, Parts, TextType};
 use panewise::sink::Sink;
 use panewise::{Element, Result};
 
@@ -23,9 +23,11 @@ pub(super) struct FileLayout<'a> {
     pub(super) partition_by: &'a NamedFields<Expression>,
     /// Whether each window gets one file.
     pub(super) per_window: bool,
+    /// Whether a number in a folder's name has a decimal comma, as the numbers in the files do.
+    pub(super) decimal_comma: bool,
 }
 
-/// Returns the [`FileLayout`] of a struct of options that has the same three fields. The options
+/// Returns the [`FileLayout`] of a struct of options that has its first three fields. The options
 /// cannot hold a layout, because serde's `flatten` would let unknown options pass.
 macro_rules! layout_of {
     ($options:expr) => {
@@ -33,6 +35,7 @@ macro_rules! layout_of {
             parts: $options.parts,
             partition_by: &$options.partition_by,
             per_window: $options.per_window,
+            decimal_comma: false,
         }
     };
 }
@@ -43,9 +46,15 @@ pub(super) use layout_of;
 fn take_partitions(
     rows: &Selection<'_>,
     partition_by: &NamedFields<Expression>,
+    decimal_comma: bool,
 ) -> Result<impl Iterator<Item = (Vec<String>, TableRow)> + use<>> {
     let folder_value = |value: Value| match value {
         Value::List(_) | Value::Map(_) => Err("a list or a map cannot name a folder".to_owned()),
+        Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)
+            if decimal_comma =>
+        {
+            Ok(value.text().replace('.', ","))
+        }
         _ => Ok(value.text().into_owned()),
     };
     let mut folders = vec![Vec::new(); rows.len()];
@@ -135,10 +144,11 @@ impl FileLayout<'_> {
             return;
         }
         let partition_by = self.partition_by.clone();
+        let decimal_comma = self.decimal_comma;
         let keyed = records.map_batches("partition", Mapping::Any, move |input| {
             let mut values = Vec::with_capacity(input.values.len());
             for rows in Selection::runs(&input.values) {
-                for (folders, row) in take_partitions(&rows, &partition_by)? {
+                for (folders, row) in take_partitions(&rows, &partition_by, decimal_comma)? {
                     values.push((folders, convert(row)?));
                 }
             }

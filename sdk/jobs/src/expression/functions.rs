@@ -395,8 +395,15 @@ fn parse_time(args: &[Value]) -> CallResult {
         return Ok(Value::Null);
     }
     let zone = resolve_zone(value, args.get(2))?;
+    let pattern = args[1].text();
+    let is_utc = args.len() == 2 && time_pattern::names_utc(&pattern);
+    let written_zone = if is_utc {
+        resolve_zone(value, Some(&"UTC".into()))?
+    } else {
+        zone
+    };
     let time =
-        time_pattern::parse(value.text().trim(), &args[1].text(), zone).map_err(|cause| {
+        time_pattern::parse(value.text().trim(), &pattern, written_zone).map_err(|cause| {
             format!(
                 "{} is not a time in the format {}: {cause}",
                 value.quoted(),

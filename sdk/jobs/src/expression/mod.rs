@@ -317,8 +317,8 @@ impl Expression {
                 "if only some rows have the field, write `coalesce(FIELD, DEFAULT)`"
             }
             EvalError::Other(_) => {
-                "correct the input, or first remove such rows with a `filter` such as \
-                 `isNumber(FIELD)`"
+                "correct the input, or first remove such rows with a `filter` that uses `isNumber`, \
+                 `isTime` or `matches`"
             }
         };
         let which_row = match &row.origin {

@@ -34,6 +34,11 @@ pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, 
     Ok(time.map_err(|error| error.to_string())?)
 }
 
+/// Returns whether the pattern spells out UTC, as `%FT%TZ` and `%F %T GMT` do.
+pub(super) fn names_utc(pattern: &str) -> bool {
+    StrftimeItems::new(pattern).any(|item| matches!(item, Item::Literal("Z" | "UTC" | "GMT")))
+}
+
 /// Matches the text against each part of the pattern.
 fn parse_fields(mut text: &str, pattern: &str) -> Result<Parsed, Cause> {
     let mut fields = Parsed::new();
@@ -71,7 +76,8 @@ fn fill_with_start_of_period(fields: &mut Parsed) {
     if fields.isoweek().is_some() && fields.day().is_none() {
         _ = fields.set_weekday(Weekday::Mon);
     } else if places_in_year.iter().all(Option::is_none) {
-        _ = fields.set_month(1);
+        let quarter = fields.quarter().unwrap_or(1);
+        _ = fields.set_month((3 * quarter - 2).into());
         _ = fields.set_day(1);
     }
     if fields.hour_mod_12().is_none() {

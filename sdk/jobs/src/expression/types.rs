@@ -7,7 +7,9 @@ use cel::common::ast::operators as names;
 use super::functions::TEXT_FUNCTIONS;
 use super::operators::{Operator, TextHint};
 use super::tree::Node;
-use crate::field_types::{DEFAULT_SCALE, common_type, decimal, instant, number_from, typed};
+use crate::field_types::{
+    DEFAULT_SCALE, common_type, decimal, instant, nearest_double, number_from, typed,
+};
 use crate::value::Value;
 
 /// A function that returns the type of the field at a path.
@@ -70,7 +72,7 @@ fn type_of_operator(
                 a + b
             }
         }),
-        Operator::Divide => Some(typed(DataType::Float64)),
+        Operator::Divide => Some(nearest_double()),
         Operator::Index => None,
     }
 }

@@ -7,6 +7,8 @@
 pub(crate) mod column;
 pub(crate) mod convert;
 pub(crate) mod from_arrow;
+#[cfg(feature = "parquet")]
+mod kinds;
 pub(crate) mod numbers;
 pub(crate) mod selection;
 #[cfg(feature = "parquet")]

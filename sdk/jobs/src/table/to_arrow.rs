@@ -21,6 +21,7 @@ use panewise::{Error, Result};
 
 use super::convert::nulls_unless;
 use super::from_arrow::UUID_EXTENSION;
+use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
 use crate::field_types::DECIMAL_DIGITS;
 use crate::value::Value;
@@ -341,10 +342,11 @@ impl ArrowTarget {
             return Ok(batch);
         }
         if self.has_fixed_types || len == 0 {
-            wanted = self.with_expected_types(&wanted)?;
+            let expected = self.with_expected_types(&wanted)?;
+            check_kinds(&batch, &wanted, &expected)?;
+            wanted = expected;
         }
-        // A double is expected where a computed fraction may have any number of digits.
-        cast(&batch, wanted, self.has_fixed_types)
+        cast(&batch, wanted)
     }
 
     /// Returns the expected columns, after any other columns of `found`.

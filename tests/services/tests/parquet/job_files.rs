@@ -256,3 +256,73 @@ fn a_file_without_rows_has_the_types_of_its_input() {
     .unwrap();
     assert_eq!(types.lines().collect::<Vec<_>>(), ["INTEGER", "DATE"]);
 }
+
+#[test]
+fn a_later_file_is_never_narrowed_to_the_types_of_the_first() {
+    let local = "TIMESTAMP '2026-01-01 05:00'";
+    let of_files = |first: &str, second: &str| {
+        let folder = TempDir::new().unwrap();
+        for (name, value) in [("a", first), ("b", second)] {
+            let copy = format!("COPY (SELECT '{name}' AS k, {value} AS v) TO '{name}.parquet'");
+            duckdb(&folder, &copy);
+        }
+        partitioned(&folder, &["read: {type: parquet, path: '*.parquet'}"])
+    };
+    for (first, second) in [
+        ("DATE '2026-01-01'", local),
+        (local, "TIMESTAMPTZ '2026-01-01 05:00+02'"),
+        (local, "TIMESTAMP_NS '2026-01-01 05:00:00.000000001'"),
+        (local, "20260101"),
+        ("1.5::FLOAT", "1234567.89::DOUBLE"),
+        ("1.5::DOUBLE", "12345678901234567.89"),
+        ("7", "'007'"),
+        ("[DATE '2026-01-01']", "[TIMESTAMP '2026-01-01 05:00']"),
+    ] {
+        assert_contains(of_files(first, second).unwrap_err(), "`v` ");
+    }
+    assert_eq!(
+        of_files(local, "DATE '2026-01-02'").unwrap()[1..],
+        ["2026-01-01 05:00:00 | a", "2026-01-02 00:00:00 | b"]
+    );
+    assert_eq!(
+        of_files("1.5::FLOAT", "0.1::DOUBLE").unwrap()[1..],
+        ["0.1 | b", "1.5 | a"]
+    );
+}
+
+#[test]
+fn a_value_after_the_sampled_rows_is_kept_or_refused() {
+    let after = |usual: &str, last: &str| {
+        let row = |value| format!("{{\"k\":\"a\",\"v\":{value}}}\n");
+        let folder = folder_with("in.jsonl", &(row(usual).repeat(10_001) + &row(last)));
+        partitioned(&folder, &["read: {type: jsonl, path: in.jsonl}"])
+    };
+    for (usual, last) in [
+        ("1.5", "12345678901234567.89"),
+        ("7", r#""007""#),
+        ("[]", "[1]"),
+        (r#"{"a":null}"#, r#"{"a":1}"#),
+    ] {
+        assert_contains(after(usual, last).unwrap_err(), "`v` ");
+    }
+    assert_eq!(after("7", r#""""#).unwrap().last().unwrap(), "None | a");
+}
+
+#[test]
+fn a_quotient_in_a_folder_is_the_nearest_double() {
+    let steps = ["read: {type: csv, path: in.csv}", "compute: {v: v / 3}"];
+    assert_eq!(
+        partitioned(&folder_with("in.csv", "k,v\na,1\n"), &steps).unwrap(),
+        ["DOUBLE | VARCHAR", "0.3333333333333333 | a"]
+    );
+}
+
+#[test]
+fn the_least_date_may_be_in_the_first_year() {
+    let folder = parquet_of("SELECT unnest([DATE '0001-01-01', DATE '2026-05-01']) AS day");
+    let steps = [READ, "combine: {fields: {first: {min: day}}}"];
+    assert_eq!(
+        run(&folder, &steps, "SELECT year(first) FROM t").unwrap(),
+        "1"
+    );
+}

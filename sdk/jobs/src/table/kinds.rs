@@ -1,0 +1,63 @@
+//! Checks that values are of the same kind as the columns that were inferred for them.
+//!
+//! A cast converts between kinds, as from a timestamp to a date or from `007` to an integer. That is
+//! right only if the user has stated the column's type.
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, RecordBatch};
+use arrow_schema::{DataType, Schema};
+use panewise::{Error, Result};
+
+/// Fails if a column of `batch`, whose values have the types in `found`, is of another kind than in
+/// `expected`.
+pub(super) fn check_kinds(batch: &RecordBatch, found: &Schema, expected: &Schema) -> Result<()> {
+    for (field, array) in found.fields().iter().zip(batch.columns()) {
+        let Some((_, column)) = expected.fields().find(field.name()) else {
+            continue;
+        };
+        if !is_same_kind(field.data_type(), column.data_type()) && !is_all_empty(array) {
+            return Err(Error::failed(format_args!(
+                "cannot write a record as Parquet: `{}` has the type {}, but the input's first \
+                 rows gave its column the type {}",
+                field.name(),
+                field.data_type(),
+                column.data_type()
+            ))
+            .help("state a `schema`, or give the values one type in a `compute`"));
+        }
+    }
+    Ok(())
+}
+
+/// Returns whether every value is null or empty text.
+fn is_all_empty(array: &dyn Array) -> bool {
+    match array.as_string_view_opt() {
+        Some(texts) => texts.iter().flatten().all(str::is_empty),
+        None => array.logical_null_count() == array.len(),
+    }
+}
+
+/// Returns whether a cast keeps the meaning of each value that it does not refuse.
+fn is_same_kind(found: &DataType, expected: &DataType) -> bool {
+    use DataType::*;
+    match (found, expected) {
+        (Null, _) | (_, Utf8View) => true,
+        (Struct(fields), Null) => fields.is_empty(),
+        // The cast refuses a nested field that has no column.
+        (Struct(found), Struct(expected)) => found.iter().all(|field| {
+            expected
+                .find(field.name())
+                .is_none_or(|(_, column)| is_same_kind(field.data_type(), column.data_type()))
+        }),
+        (List(found), List(expected)) | (Map(found, _), Map(expected, _)) => {
+            is_same_kind(found.data_type(), expected.data_type())
+        }
+        // A map that has passed through a step's state has become a struct.
+        (Struct(_), Map(..)) => true,
+        (Timestamp(_, found), Timestamp(_, expected)) => found.is_some() == expected.is_some(),
+        (Date32, Timestamp(_, None)) => true,
+        (Time32(_) | Time64(_), Time32(_) | Time64(_)) => true,
+        (BinaryView | FixedSizeBinary(_), BinaryView | FixedSizeBinary(_)) => true,
+        _ => found == expected || (found.is_numeric() && expected.is_numeric()),
+    }
+}
