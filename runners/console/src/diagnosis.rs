@@ -228,17 +228,25 @@ fn late_data(step: &Step, stats: &StepStats, idle_split_resumed: bool) -> Option
     // An element's lateness is measured against the watermark of its own worker, so the
     // measurements may not account for every drop.
     let text = if lateness.late > 0 && lateness.late >= dropped {
+        let allowed = step.input.strategy.lateness;
+        let needed = if dropped > 0 && lateness.lateness_for(0.999) <= allowed {
+            let for_all = format_duration(lateness.lateness_for(1.0));
+            format!("{for_all} would have kept all elements")
+        } else {
+            format!(
+                "{} would have kept 99% of all elements, and {} would have kept 99.9%",
+                format_duration(lateness.lateness_for(0.99)),
+                format_duration(lateness.lateness_for(0.999)),
+            )
+        };
         format!(
             "{} of {} elements ({}) came late, with {} dropped under an allowed lateness of {}; \
-             an allowed lateness of {} would have kept 99% of all elements, and {} would have \
-             kept 99.9%",
+             an allowed lateness of {needed}",
             format_count(lateness.late),
             format_count(lateness.measured),
             format_percent(lateness.late as f64 / lateness.measured as f64),
             format_count(dropped),
-            format_duration(step.input.strategy.lateness),
-            format_duration(lateness.lateness_for(0.99)),
-            format_duration(lateness.lateness_for(0.999)),
+            format_duration(allowed),
         )
     } else if dropped > 0 {
         format!(

@@ -3,6 +3,7 @@
 mod backups;
 mod losses;
 mod methods;
+mod replacements;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,6 +14,7 @@ use std::time::SystemTime;
 use flate2::write::GzEncoder;
 use panewise::prelude::*;
 use panewise::runner::{Job, JobStatus};
+use panewise::source::Source;
 use tempfile::TempDir;
 
 use crate::support::eventually;
@@ -89,10 +91,14 @@ impl LogFolder {
     }
 
     fn follow_with(&self, options: RunOptions) -> Following {
+        self.read_with(Text::new(self.path("app.log")).follow(), options)
+    }
+
+    fn read_with(&self, source: impl Source<Item = String>, options: RunOptions) -> Following {
         let pipeline = Pipeline::new();
         let (sender, lines) = channel();
         pipeline
-            .read(Text::new(self.path("app.log")).follow())
+            .read(source)
             .for_each(move |line| _ = sender.send(line));
         let options = options.with_checkpoint_dir(self.path("state"));
         let job = pipeline.spawn(&options).unwrap();

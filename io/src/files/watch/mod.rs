@@ -14,6 +14,7 @@ mod follow;
 mod gaps;
 mod names;
 mod reader;
+mod replacements;
 mod rotation;
 mod seen;
 

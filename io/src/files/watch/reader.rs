@@ -17,6 +17,7 @@ use panewise_sdk::{Element, Error, Result};
 
 use super::catch_up::CatchUp;
 use super::follow::Follower;
+use super::replacements::adopt_copies;
 use super::seen::{FoundFile, ReadExtent, Seen};
 use super::{
     PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, Watch, is_linked, live_files, unreadable_at,
@@ -172,15 +173,23 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         Ok(poll_result)
     }
 
-    /// Updates the entries, and queues the files that have something new.
-    fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
-        let poll_result = match &mut self.follower {
+    /// Matches the entries to the present files.
+    fn find_files(&mut self, chunk: &Chunk<'_, T>) -> Result<PollResult> {
+        match &mut self.follower {
             Some(follower) => {
                 follower.allows_duplicates = chunk.attempt().allows_duplicates;
-                follower.poll(&self.files.path, &self.entries, chunk.now())?
+                follower.poll(&self.files.path, &self.entries, chunk.now())
             }
-            None => self.poll_watched_files(chunk.now())?,
-        };
+            None => self.poll_watched_files(chunk.now()),
+        }
+    }
+
+    /// Updates the entries, and queues the files that have something new.
+    fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
+        let mut poll_result = self.find_files(chunk)?;
+        if adopt_copies(&mut self.entries, &poll_result, &self.files, self.are_whole)? {
+            poll_result = self.find_files(chunk)?;
+        }
         self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_logs.is_empty();
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.record_poll(chunk.now());

@@ -25,21 +25,34 @@ enum Match {
 }
 
 impl LogPoll<'_> {
-    /// Leaves out each archive that is being made from a file that is still there.
-    pub(super) fn drop_archives_of_present_files(&mut self) -> io::Result<()> {
+    /// Settles which file counts, if an archive and an uncompressed file have the same name and text.
+    /// An archive that is being made from the other file is left out. A file that has been unpacked
+    /// from the archive is ignored.
+    pub(super) fn pair_archives_with_their_text(&mut self) -> io::Result<()> {
         let files = self.unclaimed.iter().chain(&self.live_file);
         let files_by_path: HashMap<&Path, &FoundFile> =
             files.map(|file| (&*file.path, file)).collect();
         let mut redundant = Vec::new();
+        let mut unpacked = Vec::new();
         for archive in self.unclaimed.iter().filter(|file| file.is_compressed()) {
-            if let Some(original) = files_by_path.get(&*without_compression(&archive.path))
-                && head(original)?.starts_with(&head(archive)?)
-            {
+            let Some(&plain) = files_by_path.get(&*without_compression(&archive.path)) else {
+                continue;
+            };
+            let is_later = !plain.is_live && is_created_after(plain, archive);
+            if is_later && self.contents.starts_with_file(archive, plain)? {
+                if !self.before.identities.contains(&plain.identity) {
+                    redundant.push(plain.identity);
+                    unpacked.push(plain.clone());
+                }
+            } else if head(plain)?.starts_with(&head(archive)?) {
                 redundant.push(archive.identity);
             }
         }
         self.unclaimed
             .retain(|file| !redundant.contains(&file.identity));
+        for file in unpacked {
+            self.add(file, Role::Ignored)?;
+        }
         Ok(())
     }
 
@@ -264,6 +277,14 @@ impl LogPoll<'_> {
             self.check_copy(index)?;
         }
         Ok(())
+    }
+}
+
+/// Returns whether a file is known to have been created after another.
+fn is_created_after(file: &FoundFile, other: &FoundFile) -> bool {
+    match (file.identity, other.identity) {
+        ((_, Some(created)), (_, Some(other_created))) => created > other_created,
+        _ => false,
     }
 }
 

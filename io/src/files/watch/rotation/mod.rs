@@ -144,7 +144,7 @@ impl LogPoll<'_> {
         let previous_live = self.entries.iter().position(|entry| entry.seen.is_live);
         let first_new = self.entries.len();
         self.sort_unclaimed();
-        self.drop_archives_of_present_files()?;
+        self.pair_archives_with_their_text()?;
         self.claim_by_identity()?;
         for file in &self.unclaimed {
             if is_written_since(file, horizon) && self.contents.is_unfinished_archive(file)? {

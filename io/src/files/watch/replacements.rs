@@ -1,0 +1,99 @@
+//! Recognizes a file that has been replaced with a copy of itself, as `rsync`, `sed -i` and a move
+//! to another disk do. The copy has a new inode, but is read on from where its original was.
+//!
+//! An *entry* (`Seen`) is what the source stores about one file, and a *poll* matches the entries to
+//! the present files. A file is *live* if it matches the source's path.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::Path;
+
+use panewise_sdk::Result;
+
+use super::content::repeats_itself;
+use super::seen::{FoundFile, Identity, Seen};
+use super::{PollResult, Tracked, is_linked, unreadable_at};
+use crate::files::Files;
+use crate::files::format::Decode;
+use crate::files::pieces::Piece;
+
+/// Points each entry whose file a poll has lost at the copy that has taken the file's path, if there
+/// is one. Returns whether any entry has changed, in which case the poll must be repeated.
+/// `are_whole` says that each file is complete when it appears.
+pub(super) fn adopt_copies<T, F: Decode<T>>(
+    entries: &mut [Seen],
+    poll_result: &PollResult,
+    files: &Files<F, T>,
+    are_whole: bool,
+) -> Result<bool> {
+    let mut lost: HashMap<&Path, Vec<&Tracked>> = HashMap::new();
+    for entry in poll_result.entries.iter().filter(|entry| is_lost(entry)) {
+        lost.entry(&entry.seen.piece.path).or_default().push(entry);
+    }
+    if lost.is_empty() {
+        return Ok(false);
+    }
+    let known: HashSet<Identity> = entries.iter().map(|seen| seen.identity).collect();
+    let found = poll_result.entries.iter().flat_map(|entry| &entry.found);
+    let mut new_files: HashMap<&Path, &FoundFile> = found
+        .filter(|file| file.is_live && !known.contains(&file.identity))
+        .map(|file| (&*file.path, file))
+        .collect();
+
+    let mut has_changed = false;
+    // If several lost files had one path, the latest is compared first.
+    for seen in entries.iter_mut().rev().filter(|seen| seen.is_live) {
+        let path = &*seen.piece.path;
+        let is_own = |entry: &&&Tracked| entry.seen.sample == seen.sample;
+        let own = lost.get(path).and_then(|lost| lost.iter().find(is_own));
+        let (Some(own), Some(&file)) = (own, new_files.get(path)) else {
+            continue;
+        };
+        if may_be_copy(file, own, are_whole).map_err(|error| unreadable_at(path, error))?
+            && has_read_text(file, seen, files)
+        {
+            new_files.remove(&*file.path);
+            seen.move_to(file);
+            has_changed = true;
+        }
+    }
+    Ok(has_changed)
+}
+
+/// Returns whether an entry's file is in no folder that the source can see.
+fn is_lost(entry: &Tracked) -> bool {
+    let is_removed = |file: &FoundFile| file.handle.as_ref().is_some_and(|open| !is_linked(open));
+    entry.seen.role.is_input() && entry.found.as_ref().is_none_or(is_removed)
+}
+
+/// Returns whether samples of a file show that it is a copy of a lost file, and not new input that
+/// happens to start alike.
+fn may_be_copy(file: &FoundFile, lost: &Tracked, are_whole: bool) -> io::Result<bool> {
+    let seen = &lost.seen;
+    if seen.size == 0 || file.sample(seen.size)? != seen.sample {
+        return Ok(false);
+    }
+    // A removed file that is still open may have lines that the copy lacks.
+    if let Some(open) = &lost.found
+        && file.sample(open.size)? != open.sample(open.size)?
+    {
+        return Ok(false);
+    }
+    if file.size == seen.size && file.modified == seen.modified {
+        return Ok(true);
+    }
+    // Different files often share a first line, and a repetitive log always starts alike.
+    let read = seen.piece.progress.as_ref();
+    let has_several_lines = read.is_some_and(|read| read.end.lines > 1);
+    let may_grow = !are_whole && !file.is_compressed();
+    Ok(may_grow && has_several_lines && !repeats_itself(file)?)
+}
+
+/// Returns whether a file starts with all the text that has been read of an entry's file.
+fn has_read_text<T, F: Decode<T>>(file: &FoundFile, seen: &Seen, files: &Files<F, T>) -> bool {
+    // The size differs from the entry's, because `resume` does not check a file of the same size.
+    let mut piece = Piece::whole(file.path.clone()).up_to(u64::MAX, false);
+    piece
+        .resume(&seen.piece, false, &files.format, files.max_record_bytes)
+        .is_ok()
+}

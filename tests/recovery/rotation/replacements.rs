@@ -1,0 +1,94 @@
+//! A file that is replaced with a copy of itself is read on, and any other replacement is read from
+//! its start.
+
+use std::fs;
+
+use panewise::prelude::*;
+
+use super::{Following, LogFolder};
+
+/// Starts a job on the log.
+type Start = fn(&LogFolder) -> Following;
+
+const FOLLOW_AND_WATCH: [Start; 2] = [LogFolder::follow, LogFolder::watch];
+
+impl LogFolder {
+    fn watch(&self) -> Following {
+        let source = Text::new(self.path("*.log")).watch();
+        self.read_with(source, RunOptions::default())
+    }
+
+    /// Renames a new file over the log, as `rsync` does.
+    fn replace_log(&self, text: &str) {
+        self.append(".new", text);
+        fs::rename(self.path(".new"), self.path("app.log")).unwrap();
+    }
+}
+
+/// Returns a folder whose log a running job has read.
+fn reading(start: Start, text: &str) -> (LogFolder, Following) {
+    let folder = LogFolder(tempfile::TempDir::new().unwrap());
+    folder.append("app.log", text);
+    let job = start(&folder).expect(text.lines());
+    (folder, job)
+}
+
+#[test]
+fn a_longer_copy_gives_only_its_new_lines() {
+    for start in FOLLOW_AND_WATCH {
+        let (folder, job) = reading(start, "a\nb\n");
+        folder.replace_log("a\nb\nc\n");
+        job.expect(["c"]).stop();
+        folder.replace_log("a\nb\nc\nd\n");
+        start(&folder).expect(["d"]).stop();
+    }
+}
+
+#[test]
+fn a_copy_that_keeps_the_size_and_the_date_is_the_same_file() {
+    for start in FOLLOW_AND_WATCH {
+        let (folder, job) = reading(start, "a\n");
+        job.stop();
+        let modified = folder.modified("app.log");
+        folder.replace_log("a\n");
+        folder.open("app.log").set_modified(modified).unwrap();
+        let job = start(&folder);
+        assert!(job.lines.recv_timeout(millis(600)).is_err());
+        folder.append("app.log", "b\n");
+        job.expect(["b"]).stop();
+    }
+}
+
+#[test]
+fn a_file_that_only_starts_alike_is_read_from_its_start() {
+    let long: String = (0..5000).map(|number| format!("{number}\n")).collect();
+    let changed_in_the_middle = long.replace("\n2500\n", "\nxxxx\n") + "end\n";
+    for start in FOLLOW_AND_WATCH {
+        for (first, second) in [
+            ("started\n", "started\na\n"),
+            ("ping\nping\n", "ping\nping\nping\n"),
+            (&*long, &*changed_in_the_middle),
+        ] {
+            let (folder, job) = reading(start, first);
+            folder.replace_log(second);
+            job.expect(second.lines()).stop();
+        }
+    }
+}
+
+#[test]
+fn a_file_that_is_unpacked_from_an_archive_is_not_read_again() {
+    let folder = LogFolder::already_read("a\n");
+    folder.rename_log("app.log.1");
+    folder.gzip("app.log.1");
+    folder.append("app.log", "b\n");
+    folder.follow().expect(["b"]).stop();
+
+    std::thread::sleep(millis(15));
+    folder.append("app.log.1", "a\n");
+    folder.append("app.log", "c\n");
+    folder.follow().expect(["c"]).stop();
+    fs::remove_file(folder.path("app.log.1.gz")).unwrap();
+    folder.append("app.log", "d\n");
+    folder.follow().expect(["d"]).stop();
+}
