@@ -100,8 +100,9 @@ fn a_long_record_can_be_allowed_as_the_advice_says() {
 #[test]
 fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
     let rows = String::from_iter((0..50_000).map(|number| format!("{number}\n")));
+    // Standard input needs no further descriptor, so the spill files are the first to lack one.
     let steps = [
-        "- read: {type: csv, path: in.csv}",
+        "- read: {type: csv, path: '-'}",
         "- combine: {by: n, fields: {rows: count}}",
         "- write: {type: discard}",
     ];
@@ -110,7 +111,7 @@ fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
         .job(&steps);
     let error_with_limit = |limit: u32| {
         let script = format!(
-            "ulimit -n {limit}; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B"
+            "ulimit -n {limit}; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B <in.csv"
         );
         let output = std::process::Command::new("sh")
             .args(["-c", &script, env!("CARGO_BIN_EXE_panewise")])
