@@ -111,11 +111,12 @@ fn running_out_of_file_descriptors_is_not_taken_for_a_full_disk() {
         .job(&steps);
     let error_with_limit = |limit: u32| {
         let script = format!(
-            "ulimit -n {limit}; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B <in.csv"
+            "ulimit -n {limit}; exec \"$0\" run job.yaml --parallelism 64 --batch-size 500 --memory-limit 1B"
         );
         let output = std::process::Command::new("sh")
             .args(["-c", &script, env!("CARGO_BIN_EXE_panewise")])
             .current_dir(&folder.0)
+            .stdin(std::fs::File::open(folder.0.path().join("in.csv")).unwrap())
             .output()
             .unwrap();
         String::from_utf8(output.stderr).unwrap()
