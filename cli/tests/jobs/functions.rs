@@ -84,6 +84,11 @@ fn parse_time_reads_a_time_that_is_marked_as_utc_in_utc() {
     let cases = [
         ("260501T1030Z", r#"parseTime(x, "%y%m%dT%H%MZ")"#),
         ("260501 1030 GMT", r#"parseTime(x, "%y%m%d %H%M GMT")"#),
+        ("[260501 1030Z]", r#"parseTime(x, "[%y%m%d %H%MZ]")"#),
+        (
+            "260501 1230 GMT +2",
+            r#"parseTime(x, "%y%m%d %H%M GMT +2")"#,
+        ),
         ("260501 1030 UTC", r#"parseTime(x, "%y%m%d %H%M UTC")"#),
         (
             "260501 1130 GMT+0100",

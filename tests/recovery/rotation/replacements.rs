@@ -36,11 +36,11 @@ fn reading(start: Start, text: &str) -> (LogFolder, Following) {
 #[test]
 fn a_longer_copy_gives_only_its_new_lines() {
     for start in FOLLOW_AND_WATCH {
-        let (folder, job) = reading(start, "a\nb\n");
-        folder.replace_log("a\nb\nc\n");
-        job.expect(["c"]).stop();
+        let (folder, job) = reading(start, "a\nb\nc\n");
         folder.replace_log("a\nb\nc\nd\n");
-        start(&folder).expect(["d"]).stop();
+        job.expect(["d"]).stop();
+        folder.replace_log("a\nb\nc\nd\ne\n");
+        start(&folder).expect(["e"]).stop();
     }
 }
 
@@ -66,7 +66,9 @@ fn a_file_that_only_starts_alike_is_read_from_its_start() {
     for start in FOLLOW_AND_WATCH {
         for (first, second) in [
             ("started\n", "started\na\n"),
-            ("ping\nping\n", "ping\nping\nping\n"),
+            ("item\napple\n", "item\napple\npear\n"),
+            ("ping\nping\nping\n", "ping\nping\nping\nping\n"),
+            ("event\nping\nping\n", "event\nping\nping\nping\n"),
             (&*long, &*changed_in_the_middle),
         ] {
             let (folder, job) = reading(start, first);
@@ -91,4 +93,33 @@ fn a_file_that_is_unpacked_from_an_archive_is_not_read_again() {
     fs::remove_file(folder.path("app.log.1.gz")).unwrap();
     folder.append("app.log", "d\n");
     folder.follow().expect(["d"]).stop();
+}
+
+#[test]
+fn a_file_is_compared_only_with_the_file_that_it_has_replaced() {
+    for start in FOLLOW_AND_WATCH {
+        let (folder, mut job) = reading(start, "a\nb\nc\n");
+        for text in ["d\ne\nf\n", "a\nb\nc\ng\n"] {
+            folder.replace_log(text);
+            job = job.expect(text.lines());
+        }
+        job.stop();
+    }
+}
+
+#[test]
+fn a_rotated_copy_that_is_named_like_an_old_archive_is_read() {
+    let folder = LogFolder::already_read("old\n");
+    folder.rename_log("app.log.1");
+    folder.gzip("app.log.1");
+    folder.append("app.log", "a\n");
+    let job = folder.follow().expect(["a"]);
+    // A poll sees the copy before it has any text.
+    folder.append("app.log.1", "");
+    std::thread::sleep(millis(600));
+    job.stop();
+    folder.append("app.log", "b\n");
+    folder.copy_and_truncate("app.log.1");
+    folder.append("app.log", "c\n");
+    folder.follow().expect(["b", "c"]).stop();
 }

@@ -160,7 +160,17 @@ pub(super) fn is_single_line(file: &FoundFile) -> io::Result<bool> {
 /// Returns whether a file starts with the same lines over and over, as a log of identical heartbeat
 /// messages does.
 pub(super) fn repeats_itself(file: &FoundFile) -> io::Result<bool> {
+    Ok(is_repetitive(&head(file)?))
+}
+
+/// Returns whether a file repeats itself from its second line on, since the first may be a header.
+pub(super) fn repeats_after_first_line(file: &FoundFile) -> io::Result<bool> {
     let head = head(file)?;
-    let mut line_ends = memchr::memchr_iter(b'\n', &head[..head.len() / 2]);
-    Ok(line_ends.any(|end| head.starts_with(&head[end + 1..])))
+    let first_break = memchr::memchr(b'\n', &head);
+    Ok(first_break.is_some_and(|end| is_repetitive(&head[end + 1..])))
+}
+
+fn is_repetitive(text: &[u8]) -> bool {
+    let mut line_ends = memchr::memchr_iter(b'\n', &text[..text.len() / 2]);
+    line_ends.any(|end| text.starts_with(&text[end + 1..]))
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use panewise_sdk::Result;
 
-use super::content::repeats_itself;
+use super::content::repeats_after_first_line;
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, is_linked, unreadable_at};
 use crate::files::Files;
@@ -41,19 +41,23 @@ pub(super) fn adopt_copies<T, F: Decode<T>>(
         .collect();
 
     let mut has_changed = false;
-    // If several lost files had one path, the latest is compared first.
     for seen in entries.iter_mut().rev().filter(|seen| seen.is_live) {
         let path = &*seen.piece.path;
+        // If several entries have one path, only the latest is compared with the new file.
+        let file = new_files.remove(path);
         let is_own = |entry: &&&Tracked| entry.seen.sample == seen.sample;
         let own = lost.get(path).and_then(|lost| lost.iter().find(is_own));
-        let (Some(own), Some(&file)) = (own, new_files.get(path)) else {
+        let (Some(own), Some(file)) = (own, file) else {
             continue;
         };
         if may_be_copy(file, own, are_whole).map_err(|error| unreadable_at(path, error))?
             && has_read_text(file, seen, files)
         {
-            new_files.remove(&*file.path);
             seen.move_to(file);
+            if file.size == seen.size {
+                // Later polls then need not sample the file to see that it is unchanged.
+                seen.modified = file.modified;
+            }
             has_changed = true;
         }
     }
@@ -82,11 +86,11 @@ fn may_be_copy(file: &FoundFile, lost: &Tracked, are_whole: bool) -> io::Result<
     if file.size == seen.size && file.modified == seen.modified {
         return Ok(true);
     }
-    // Different files often share a first line, and a repetitive log always starts alike.
+    // Different files often share a header and a first row, and a repetitive log always starts alike.
     let read = seen.piece.progress.as_ref();
-    let has_several_lines = read.is_some_and(|read| read.end.lines > 1);
+    let has_several_lines = read.is_some_and(|read| read.end.lines > 2);
     let may_grow = !are_whole && !file.is_compressed();
-    Ok(may_grow && has_several_lines && !repeats_itself(file)?)
+    Ok(may_grow && has_several_lines && !repeats_after_first_line(file)?)
 }
 
 /// Returns whether a file starts with all the text that has been read of an entry's file.

@@ -34,9 +34,20 @@ pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, 
     Ok(time.map_err(|error| error.to_string())?)
 }
 
-/// Returns whether the pattern spells out UTC, as `%FT%TZ` and `%F %T GMT` do.
+/// Returns whether the pattern spells out UTC, as `%FT%TZ` and `%F %T (GMT)` do, and `GMT +2` does
+/// not.
 pub(super) fn names_utc(pattern: &str) -> bool {
-    StrftimeItems::new(pattern).any(|item| matches!(item, Item::Literal("Z" | "UTC" | "GMT")))
+    let literals = StrftimeItems::new(pattern).filter_map(|item| match item {
+        Item::Literal(text) => Some(text),
+        _ => None,
+    });
+    let is_boundary = |letter: char| !letter.is_alphanumeric() && !matches!(letter, '+' | '-');
+    let words = literals.flat_map(|text| text.split(is_boundary));
+    let is_offset = |word: &str| matches!(word.as_bytes(), [b'+' | b'-', b'0'..=b'9', ..]);
+    words
+        .clone()
+        .any(|word| matches!(word, "Z" | "UTC" | "GMT"))
+        && !words.clone().any(is_offset)
 }
 
 /// Matches the text against each part of the pattern.

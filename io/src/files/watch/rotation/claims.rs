@@ -38,11 +38,21 @@ impl LogPoll<'_> {
             let Some(&plain) = files_by_path.get(&*without_compression(&archive.path)) else {
                 continue;
             };
+            // The copy that is made before a truncation may be named like an old archive.
+            let may_be_copy_of_log = match &self.before.live {
+                Some(live) if live.size > 0 => {
+                    self.contents.starts_with(plain, known_text(live))?
+                }
+                _ => false,
+            };
             let is_later = !plain.is_live && is_created_after(plain, archive);
-            if is_later && self.contents.starts_with_file(archive, plain)? {
+            if is_later && !may_be_copy_of_log && self.contents.starts_with_file(archive, plain)? {
                 if !self.before.identities.contains(&plain.identity) {
+                    // A file that has only part of the text so far is judged again by the next poll.
                     redundant.push(plain.identity);
-                    unpacked.push(plain.clone());
+                    if self.contents.text_size(archive)? == Some(plain.size) {
+                        unpacked.push(plain.clone());
+                    }
                 }
             } else if head(plain)?.starts_with(&head(archive)?) {
                 redundant.push(archive.identity);
