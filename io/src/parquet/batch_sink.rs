@@ -30,10 +30,12 @@ use crate::files::format::{Encode, Pack};
 pub type ParquetBatchSink<T> = Files<ParquetBatchFormat<T>, T>;
 
 type ToBatch<T> = Arc<dyn Fn(&[T]) -> Result<RecordBatch> + Send + Sync>;
+type Show<T> = Arc<dyn Fn(&T) -> String + Send + Sync>;
 
 /// The format of [`ParquetBatchSink`].
 pub struct ParquetBatchFormat<T> {
     to_batch: ToBatch<T>,
+    show: Option<Show<T>>,
     /// The stated schema, or the reason why it is invalid.
     stated: Option<Result<FixedSchema, String>>,
 }
@@ -50,6 +52,7 @@ impl<T> Files<ParquetBatchFormat<T>, T> {
     ) -> Self {
         let format = ParquetBatchFormat {
             to_batch: Arc::new(to_batch),
+            show: None,
             stated: None,
         };
         Self::with_format(path.as_ref(), format)
@@ -64,6 +67,13 @@ impl<T> Files<ParquetBatchFormat<T>, T> {
     /// zone other than UTC gives a date column its day in that zone.
     pub fn schema(mut self, message: impl AsRef<str>) -> Self {
         self.format.stated = Some(FixedSchema::parse(message.as_ref()));
+        self
+    }
+
+    /// Sets how a rejected element is shown. The default is the JSON of its row, which does not exist
+    /// if `to_batch` fails for the element.
+    pub fn show_with(mut self, show: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
+        self.format.show = Some(Arc::new(show));
         self
     }
 }
@@ -86,6 +96,9 @@ impl<T: 'static> Encode<T> for ParquetBatchFormat<T> {
     const IS_PACKED: bool = true;
 
     fn show(&self, record: &T) -> String {
+        if let Some(show) = &self.show {
+            return show(record);
+        }
         let row = || -> Result<serde_value::Value> {
             let batch = RowDecoder::in_utc(&(self.to_batch)(std::slice::from_ref(record))?)?;
             RowDecoder::new(&batch)?.decode(0).map_err(Error::failed)
@@ -138,6 +151,7 @@ impl<T> Clone for ParquetBatchFormat<T> {
     fn clone(&self) -> Self {
         Self {
             to_batch: Arc::clone(&self.to_batch),
+            show: self.show.clone(),
             stated: self.stated.clone(),
         }
     }

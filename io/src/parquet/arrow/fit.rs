@@ -7,6 +7,7 @@ use std::str::FromStr;
 use arrow_schema::{DataType, Field, TimeUnit};
 use chrono::{FixedOffset, NaiveTime, Timelike};
 use panewise_sdk::time::{Spelling, Timestamp, Zone};
+use serde::Serialize;
 
 use super::number::Decimal;
 use super::scalar::{NANOS_PER_DAY, NANOS_PER_SECOND, Scalar, nanos_per};
@@ -162,7 +163,7 @@ impl Fitter<'_> {
 
     /// Converts a value to a float of type `F`. A whole number, which may be an identifier, is
     /// never rounded.
-    fn float<F: FromStr + LowerExp + Into<f64> + Copy>(
+    fn float<F: FromStr + LowerExp + Serialize + Into<f64> + Copy>(
         &self,
         value: Scalar<'_>,
     ) -> Result<f64, Cause> {
@@ -192,7 +193,7 @@ impl Fitter<'_> {
         let is_kept = match number.at_scale(0) {
             Some(whole) if whole == wide as i128 => true,
             None if self.may_round_fractions() => true,
-            _ => Decimal::of_float(float).is_some_and(|shortest| shortest.equals(number)),
+            _ => is_shortest_text(number, float),
         };
         if is_kept {
             Ok(wide)
@@ -305,6 +306,14 @@ impl Fitter<'_> {
         }
         Ok(nanos.div_euclid(nanos_per(unit)))
     }
+}
+
+/// Returns whether a number is the shortest decimal that identifies a float. If two are equally
+/// near, the standard library prints the greater and `serde_json` prints the even one.
+fn is_shortest_text(number: Decimal, float: impl LowerExp + Serialize + Copy) -> bool {
+    let spells = |shortest: Option<Decimal>| shortest.is_some_and(|text| text.equals(number));
+    spells(Decimal::of_float(float))
+        || serde_json::to_string(&float).is_ok_and(|text| spells(Decimal::parse(&text)))
 }
 
 /// Returns a number if the integer type `I` can hold it.

@@ -17,11 +17,13 @@ use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
 use crate::field_types::SourceTypes;
 use crate::reading::{FieldLookup, Input, TextOptions};
+use crate::record::to_json;
 use crate::rows::Rows;
 use crate::steps::{Reader, Writer};
 use crate::table::from_arrow::unsupported_type;
 use crate::table::to_arrow::{ArrowTarget, to_record_batch};
-use crate::table::{Column, Origins, RowBatch};
+use crate::table::{Column, Origins, RowBatch, TableRow};
+use crate::value::Value;
 use crate::value::key::is_first_revision;
 use crate::value::row::RowOrigin;
 
@@ -134,13 +136,20 @@ impl Writer for ParquetOutput {
             allows_other_columns: rows.schema.other_fields_are_text(),
             columns,
         };
-        let mut files = ParquetBatchSink::new(path, move |rows| to_record_batch(rows, &target));
+        let mut files = ParquetBatchSink::new(path, move |rows| to_record_batch(rows, &target))
+            .show_with(row_as_json);
         if let Some(schema) = &self.schema {
             files = files.schema(schema);
         }
         layout.write(rows, files, Ok);
         Ok(())
     }
+}
+
+/// Returns a rejected row as JSON. A row that JSON cannot hold, as with a NaN, is given as plain text.
+fn row_as_json(row: &TableRow) -> String {
+    let row = Value::Map(row.batch().row(row.index()).into());
+    to_json(&row).unwrap_or_else(|_| format!("{row:?}"))
 }
 
 /// Fails unless the type of every column is known before the job runs. The files of a folder must

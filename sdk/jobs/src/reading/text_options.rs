@@ -27,15 +27,29 @@ impl TextOptions {
         self.missing.iter().any(|missing| missing == text)
     }
 
+    /// Returns whether a value stands for null. Text must be spelled as in `missing`, whereas a typed
+    /// number must only be equal.
+    fn is_missing_value(&self, value: &Value) -> bool {
+        let is_equal = |missing: &String| {
+            let number = Value::from(missing.as_str()).number();
+            number.is_ok() && number == value.number()
+        };
+        match value {
+            _ if self.missing.is_empty() => false,
+            Value::Text(text, ..) => self.is_missing(text),
+            Value::Number(_) | Value::Float(_) => {
+                self.is_missing(&value.text()) || self.missing.iter().any(is_equal)
+            }
+            _ => false,
+        }
+    }
+
     /// Applies the options to the value of a field.
     pub(crate) fn apply_to(&self, value: &mut Value) {
-        match value {
-            Value::Text(..) | Value::Number(_) | Value::Float(_)
-                if !self.missing.is_empty() && self.is_missing(&value.text()) =>
-            {
-                *value = Value::Null
-            }
-            _ => value.localize(self.locale),
+        if self.is_missing_value(value) {
+            *value = Value::Null;
+        } else {
+            value.localize(self.locale);
         }
     }
 
@@ -60,7 +74,7 @@ impl TextOptions {
                 });
                 Column::Text(present.collect::<StringViewArray>(), *locale)
             }
-            _ if (0..len).any(|row| self.is_missing(&column.value(row).text())) => {
+            _ if (0..len).any(|row| self.is_missing_value(&column.value(row))) => {
                 let mut values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
                 for value in &mut values {
                     self.apply_to(value);

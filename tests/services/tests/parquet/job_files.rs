@@ -303,7 +303,10 @@ fn a_value_after_the_sampled_rows_is_kept_or_refused() {
         ("[]", "[1]"),
         (r#"{"a":null}"#, r#"{"a":1}"#),
     ] {
-        assert_contains(after(usual, last).unwrap_err(), "`v` ");
+        let error = after(usual, last).unwrap_err();
+        assert_contains(error.clone(), "`v` ");
+        assert_contains(error.clone(), "out/k=a: ");
+        assert_contains(error, &format!(r#"{{"v":{last}}}"#));
     }
     assert_eq!(after("7", r#""""#).unwrap().last().unwrap(), "None | a");
 }
@@ -325,4 +328,46 @@ fn the_least_date_may_be_in_the_first_year() {
         run(&folder, &steps, "SELECT year(first) FROM t").unwrap(),
         "1"
     );
+}
+
+#[test]
+fn the_greatest_date_or_local_time_keeps_its_type() {
+    let folder = parquet_of(
+        "SELECT 'a' AS k, ts::DATE AS day, ts FROM unnest(['2026-03-01 00:30:00.5', \
+         '2026-03-01 00:30:00', '2025-12-31 23:00:00']::TIMESTAMP[]) AS t(ts)",
+    );
+    let steps = [
+        "read: {type: parquet, path: in.parquet, zone: Europe/Berlin}",
+        "combine: {by: [k], fields: {day: {max: day}, first: {min: ts}, last: {max: ts}}}",
+    ];
+    assert_eq!(
+        partitioned(&folder, &steps).unwrap(),
+        [
+            "DATE | TIMESTAMP | TIMESTAMP | VARCHAR",
+            "2026-03-01 | 2025-12-31 23:00:00 | 2026-03-01 00:30:00.5 | a"
+        ]
+    );
+}
+
+#[test]
+fn a_float_that_has_two_shortest_texts_fits_its_own_column() {
+    let folder = parquet_of("SELECT 'a' AS k, 3123431.25::FLOAT AS v");
+    let steps = [READ, "combine: {by: [k, v], fields: {top: {max: v}}}"];
+    partitioned(&folder, &steps).unwrap();
+    let query = "SELECT v::DOUBLE, top::DOUBLE FROM 'out/*/*.parquet'";
+    assert_eq!(duckdb(&folder, query), "3123431.25 | 3123431.25");
+}
+
+#[test]
+fn a_missing_number_is_found_in_a_column_of_any_numeric_type() {
+    let folder = parquet_of(
+        "SELECT n AS a, n::DOUBLE AS b, n::DECIMAL(9, 2) AS c FROM unnest([-999, 1]) AS t(n)",
+    );
+    let read = "read: {type: parquet, path: in.parquet, missing: ['-999.0']}";
+    let counts = run(
+        &folder,
+        &[read],
+        "SELECT count(a), count(b), count(c) FROM t",
+    );
+    assert_eq!(counts.unwrap(), "1 | 1 | 1");
 }

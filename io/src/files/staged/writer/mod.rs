@@ -196,11 +196,14 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     /// does.
     fn add(&mut self, partition: &Partition, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
+        // A reject names the partition's folder, because the record may lack the partition's fields.
+        let mut folder = self.staging.output.clone();
+        folder.extend(partition.folders.split_terminator('/'));
         let rejected = encode_or_reject(
             &self.format,
             records,
             &mut bytes,
-            &self.staging.output,
+            &folder,
             &mut self.rejects,
         )?;
         if !rejected.is_empty() {

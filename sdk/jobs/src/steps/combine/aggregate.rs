@@ -6,10 +6,12 @@
 //! `combine` is the step of a job file that groups rows by key and window. A value is *empty* if it
 //! is null or empty text.
 
+use std::cmp::Ordering;
 use std::collections::hash_map::Entry;
 
 use arrow_schema::{DataType, FieldRef};
 use foldhash::HashMap;
+use panewise::io::TextType;
 use panewise::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +83,14 @@ impl Aggregate {
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
                 field if field.data_type().is_numeric() => Some(field),
+                field
+                    if matches!(
+                        field.data_type(),
+                        DataType::Date32 | DataType::Timestamp(_, None)
+                    ) =>
+                {
+                    Some(field)
+                }
                 field => field.data_type().is_temporal().then(instant),
             },
         }
@@ -111,6 +121,7 @@ impl Aggregate {
                 }
                 number => Ok(number),
             },
+            Self::Min(_) | Self::Max(_) if is_local_time(&value) => Ok(value),
             Self::Min(_) | Self::Max(_) => value.unrounded()?.to_quantity(),
             // Distinct values are told apart by their spelling.
             Self::CountDistinct(_) => value.into_key().map(|key| key.to_spelling()),
@@ -133,12 +144,32 @@ pub(super) enum Accumulator {
     Distinct(ValueCounts),
 }
 
+/// Returns whether a value is a date or a local date-time from a typed input, in a four-digit year.
+/// `min` and `max` keep such a value as it is, because an instant could fall on another day.
+fn is_local_time(value: &Value) -> bool {
+    let Value::Text(text, _, TextType::Date | TextType::LocalDateTime) = value else {
+        return false;
+    };
+    matches!(text.as_bytes(), [b'0'..=b'9', _, _, _, b'-', ..])
+}
+
+/// Orders two inputs of `min` or `max`, or returns `None` if they cannot be ordered.
+fn compare(a: &Value, b: &Value) -> Option<Ordering> {
+    match (a, b) {
+        // The standard texts of dates and local date-times sort in order of time.
+        (Value::Text(a, ..), Value::Text(b, ..)) => Some(a.cmp(b)),
+        (Value::Text(..), _) => a.to_quantity().ok()?.compare_quantity(b),
+        (_, Value::Text(..)) => a.compare_quantity(&b.to_quantity().ok()?),
+        _ => a.compare_quantity(b),
+    }
+}
+
 /// Returns whether `candidate` should replace `best` as the result of `min` or `max`, or `None` if
 /// the two cannot be ordered.
 fn is_better(aggregate: &Aggregate, candidate: &Value, best: &Value) -> Option<bool> {
     let order = match aggregate {
-        Aggregate::Max(_) => candidate.compare_quantity(best)?,
-        _ => best.compare_quantity(candidate)?,
+        Aggregate::Max(_) => compare(candidate, best)?,
+        _ => compare(best, candidate)?,
     };
     // Of equal numbers such as 1.5 and 1.50, the one with more decimals wins, and other ties are
     // broken too. The result then does not depend on the order of arrival.
