@@ -114,3 +114,11 @@ fn an_error_names_its_line_after_blank_lines_and_a_filter() {
             .assert_fails(&[&line, "`oops`"]);
     }
 }
+
+#[test]
+fn a_tiny_number_is_not_missing_where_zero_is() {
+    let rows = "{\"v\":1e-300}\n{\"v\":1e-30}\n{\"v\":0.0}\n{\"v\":2}\n";
+    let count = "- combine: {fields: {present: {count: v}}}";
+    let job = crate::job_over("jsonl", rows, "missing: ['0']", &[count]);
+    assert_eq!(job.run_on(&[]).unwrap(), ["present", "3"]);
+}

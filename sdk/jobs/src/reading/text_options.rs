@@ -1,5 +1,6 @@
 //! The options of a `read` that say what the text of its input means.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use arrow_array::{Array, StringViewArray};
@@ -31,8 +32,8 @@ impl TextOptions {
     /// number must only be equal.
     fn is_missing_value(&self, value: &Value) -> bool {
         let is_equal = |missing: &String| {
-            let number = Value::from(missing.as_str()).number();
-            number.is_ok() && number == value.number()
+            let number = Value::from(missing.as_str()).to_numeric();
+            number.is_ok_and(|number| number.compare_quantity(value) == Some(Ordering::Equal))
         };
         match value {
             _ if self.missing.is_empty() => false,
