@@ -14,8 +14,8 @@ const OTHER_FORMATS: &[&str] = &[
     "avro", "orc", "arrow", "feather", "sqlite", "duckdb", "pdf", "docx",
 ];
 
-/// Returns the sink that writes the files with this extension, as its name in Rust and its `type`
-/// in a job file.
+/// Returns the sink that writes the files with this extension, as two names: its Rust type, and the
+/// value of its `type` key in a job file (a pipeline written in YAML).
 fn sink_for(extension: &str) -> Option<(&'static str, &'static str)> {
     match extension {
         "csv" | "tsv" => Some(("Csv", "csv")),
@@ -25,8 +25,8 @@ fn sink_for(extension: &str) -> Option<(&'static str, &'static str)> {
     }
 }
 
-/// Fails if a path's extension, before any `.gz` or `.zst`, names another format than the one whose
-/// own extension is `written`.
+/// Fails if a path's extension, before any `.gz` or `.zst`, names a format that the sink does not
+/// write. `written` is the usual extension of the sink's format, such as `csv`.
 pub(super) fn check_extension(path: &Path, written: &str) -> Result<()> {
     let name = match Compression::of(path) {
         Compression::None => path,

@@ -1,8 +1,8 @@
 //! The hidden file that a job without checkpoints writes its output to, and renames when the job
 //! succeeds.
 //!
-//! The job holds a lock on the file. An unlocked file was left by a job that was killed, so the
-//! next job removes it.
+//! The job holds a lock on the file. An unlocked file is *abandoned*: it was left by a job that was
+//! killed. The next job that creates a hidden file in the same folder removes it.
 
 use std::fs::File;
 use std::io;

@@ -1,15 +1,15 @@
 //! Implements [`Sink`] for [`Files`]: a single output file, a pipe or standard output.
 //!
-//! Workers encode in parallel and append whole records to a hidden file beside the target. When the
-//! job succeeds, the hidden file is synced and renamed, so a reader sees the old file or the new
-//! file and never a partial one. With checkpoints, the records must outlive the process, so
-//! `StagedFile` stores them instead, in hidden files called *segments*. It is also used for an
-//! object store, and for a *packed* format such as Parquet, which cannot be appended to.
+//! Worker threads encode in parallel and append whole records to a hidden file beside the target.
+//! When the job succeeds, the hidden file is synced and renamed, so a reader sees the old file or
+//! the new file and never a partial one. With checkpoints, the records must outlive the process, so
+//! `StagedFile` stores them instead, in hidden files called *segments*. `StagedFile` is also used
+//! for an object store, and for a *packed* format such as Parquet, which cannot be appended to.
 //!
-//! An *attempt* is one run of the job, from a start or a restore. An *epoch* is what this sink's
-//! writers gave to one checkpoint, and the end of the job counts as the last checkpoint. `prepare`
-//! is called before each attempt. At each checkpoint, `seal` makes the output durable and then
-//! `commit` makes it visible.
+//! An *attempt* is one run of the job, from a start or a restore. An *epoch* is the data that this
+//! sink's writers stored in one checkpoint, and the end of the job counts as the last checkpoint.
+//! `prepare` is called before each attempt. At each checkpoint, `seal` makes the output durable and
+//! then `commit` makes it visible.
 
 use std::fmt;
 use std::fs::File;
@@ -99,8 +99,8 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     })
 }
 
-/// Returns whether the output replaces the file at a path. A pipe, a device or a name for an open
-/// descriptor is written to in place instead.
+/// Returns whether the output replaces the file at a path. A pipe, a device or the path of an open
+/// file descriptor, such as `/dev/stdout`, is written to in place instead.
 fn is_replaced(path: &Path) -> bool {
     let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
         .iter()
@@ -129,7 +129,7 @@ impl Output {
         Ok(())
     }
 
-    /// Appends whole records, after the header if they are the first.
+    /// Appends whole records, preceded by the header if it has not been written yet.
     fn append(
         &self,
         path: &Path,
@@ -196,14 +196,16 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
     }
 
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
-        // A resumed job must keep its path, after which its staged rows are named.
+        // The extension is checked only on a fresh start (`restored` is 0). A resumed job cannot
+        // change its output path, because the names of its segments are derived from that path.
         if epoch.attempt.restored == 0 && is_replaced(&self.path) {
             check_extension(&self.path, F::EXTENSION)?;
         }
         if let Some(staged) = self.staged_file(epoch.attempt)? {
             return staged.prepare(&self.format, epoch);
         }
-        // After a restart, a pipe is open already and has had its header.
+        // Nothing is opened if the restored job has already finished. If an earlier attempt in this
+        // process opened a pipe, the pipe is still open and must not get a second header.
         if epoch.is_last || is_standard(&self.path) || lock(&self.output.open).file.is_some() {
             return Ok(());
         }
@@ -363,9 +365,10 @@ struct FileWriter<F, T> {
     format: F,
     path: PathBuf,
     output: Output,
-    /// The link to the process that owns the output, if this worker runs in another process.
+    /// The link to the process that owns the output, if this worker runs in another process of a
+    /// cluster.
     remote: Option<Remote>,
-    /// A reused buffer for the encoded batch.
+    /// A reused buffer for the encoded records of one call of `write`.
     bytes: Vec<u8>,
     /// The records that the format cannot represent (dead letters).
     rejects: Rejects,

@@ -20,8 +20,8 @@ struct PartitionField<E> {
     value: FieldValue<E>,
 }
 
-/// The way to divide a sink's elements, of type `E`, into their folders and their records, of type
-/// `T`.
+/// The functions that derive two things from each of a sink's elements, of type `E`: its partition
+/// folders, and the record of type `T` that is written.
 pub(super) struct PartitionFields<T, E = T> {
     /// The fields by which output is partitioned, outermost first.
     fields: Vec<PartitionField<E>>,

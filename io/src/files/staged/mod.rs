@@ -1,17 +1,20 @@
-//! File output that commits with checkpoints. Each worker appends to its own hidden files, called
-//! *segments*, and a checkpoint records how long each segment was at the barrier. A segment that is
-//! still open is stored as a list-state item (writer state that a restore gives back). A closed
-//! segment is a *committable*: once the checkpoint is durable, it is renamed to a visible *part
-//! file*. For a single output file, all segments stay list-state items, and are joined when the job
-//! ends.
+//! File output that commits with checkpoints. Each worker thread appends to its own hidden files,
+//! called *segments*, and a checkpoint records how long each segment was at the barrier. A segment
+//! that is still open is stored as a list-state item (writer state that a restore gives back). A
+//! closed segment is a *committable*: once the checkpoint is durable, it is renamed to a visible
+//! *part file*. For a single output file, all segments stay list-state items, and are joined when
+//! the job ends.
 //!
-//! An *attempt* is one run of the job, from a start or a restore. An *epoch* is what the sink's
-//! writers gave to one checkpoint: its `receipts` are the committables, and its `items` are the
-//! list-state items.
+//! An *attempt* is one run of the job, from a start or a restore. Each attempt has a number and a
+//! random *token*. An *epoch* is the data that the sink's writers stored in one checkpoint: its
+//! `receipts` are the committables, and its `items` are the list-state items. Rows are *staged*
+//! while they are in a segment. A *packer* converts staged rows to a format that cannot be appended
+//! to, such as Parquet.
 //!
 //! A segment that an earlier attempt left open may be longer than the checkpoint records, and may
-//! still be growing if that attempt is alive. So such a segment is never renamed or truncated. Its
-//! recorded bytes are copied, and the copy is committed.
+//! still be growing if that attempt is still running. So such a segment is never renamed or
+//! truncated. Its *recorded bytes*, which are those up to the length in the checkpoint, are copied,
+//! and the copy is committed.
 
 mod fields;
 mod names;
@@ -43,7 +46,8 @@ pub(super) use whole::StagedFile;
 
 /// How many bytes of a segment are copied at a time.
 const COPY_BYTES: u64 = 4 << 20;
-/// How many serial numbers each process of a cluster has.
+/// The size of the range of serial numbers that each process of a cluster has. A serial number
+/// makes a hidden file's name unique within an attempt.
 const SERIALS_PER_PROCESS: u64 = 10_000_000_000;
 
 /// A hidden file that has been made from segments.
@@ -250,7 +254,7 @@ impl Staging {
     }
 
     /// Copies a segment's recorded bytes to a new hidden file, and returns the copy. With a packer,
-    /// the bytes are converted on the way.
+    /// the bytes are converted as they are copied.
     fn copy(
         &self,
         attempt: &Attempt,
@@ -269,8 +273,7 @@ impl Staging {
     }
 
     /// Creates a hidden file that holds `start` and then the recorded bytes of each segment. With a
-    /// packer, the segments' bytes are first converted to a format that cannot be appended to, such
-    /// as Parquet.
+    /// packer, the segments' bytes are converted as they are copied.
     fn join(
         &self,
         attempt: &Attempt,
@@ -330,7 +333,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Returns the greatest number of an attempt that has left a hidden file, or 0.
+    /// Returns the highest attempt number in the names of the hidden files, or 0 if there are none.
     fn latest_attempt(&self, local_disk: &dyn Disk) -> Result<u64> {
         let remote = remote(&self.folder)?;
         let disk = remote.as_deref().map_or(local_disk, |remote| remote);
@@ -360,7 +363,8 @@ fn names_in(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
     }
 }
 
-/// Returns the names of the files in a folder and in its partition folders.
+/// Returns the names of the files in a folder and in its partition folders, which are the
+/// subfolders named `field=value`.
 fn names_under(disk: &dyn Disk, folder: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for name in names_in(disk, folder)? {

@@ -1,7 +1,9 @@
 //! The names of the files that a sink publishes in its folder.
 //!
 //! A *part file* is named after the checkpoint and the *segment* (the hidden file) that it comes
-//! from. A *window file* is a window's only file, and is named after the window alone.
+//! from, as in `part-CHECKPOINT-TOKEN-SERIAL.csv`. The *token* is a random number of the run of the
+//! job that created the segment, and the *serial number* distinguishes that run's segments. A
+//! *window file* is a window's only file, and is named after the window alone.
 
 use std::collections::HashSet;
 

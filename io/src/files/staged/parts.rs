@@ -1,5 +1,6 @@
-//! A sink that writes a folder of part files, and its options. Each part file appears whole when a
-//! checkpoint covers it.
+//! A sink that writes a folder of part files, and its options. A *part file* holds a share of the
+//! output, as in Flink's `FileSink`. It becomes visible atomically, once a checkpoint that includes
+//! all its rows has completed.
 
 use std::time::Duration;
 
@@ -18,13 +19,15 @@ use crate::files::stored::is_remote;
 /// A sink that writes a folder of part files. [`Files::parts`] creates it. Readers never see an
 /// incomplete file, or a row twice.
 ///
-/// Each worker writes its own part files, each with the format's header. By default, every
-/// checkpoint publishes them all. With `by_window`, `max_bytes` or `max_age`, a part file stays
-/// hidden until a checkpoint at which one of those rules closes it, or until the job stops or ends.
-/// Files whose names start with a dot are unfinished.
+/// Each worker thread writes its own part files, and each file starts with the format's header. By
+/// default, every checkpoint closes all open part files and makes them visible. With `by_window`,
+/// `max_bytes` or `max_age`, a part file stays hidden until a checkpoint at which one of those
+/// rules closes it, or until the job stops or ends. Files whose names start with a dot are
+/// unfinished.
 ///
-/// The sink takes elements of type `E`. These are its records, of type `T`, except after
-/// [`partition_by_key`](Self::partition_by_key).
+/// The sink takes elements of type `E`. Normally `E` is `T`, the type of the records in the files.
+/// After [`partition_by_key`](Self::partition_by_key), each element is a pair of partition values
+/// and a record.
 ///
 /// ```no_run
 /// # use panewise::prelude::*;
@@ -74,8 +77,9 @@ impl<F, T> Files<F, T> {
 }
 
 impl<F, T: 'static> Parts<F, T> {
-    /// Adds a level of [partition folders](Self::partition_by) for each name, whose values are left
-    /// out of the files. The sink then takes pairs of those values and a record.
+    /// Adds a level of [partition folders](Self::partition_by) for each name. The sink then takes
+    /// pairs `(values, record)`, with one value for each name. The values appear only in the
+    /// folders' names, and only the record is written to the file.
     pub fn partition_by_key(
         self,
         names: impl IntoIterator<Item: Into<String>>,
@@ -127,9 +131,10 @@ impl<F, T, E> Parts<F, T, E> {
         self.partition_by(field, value)
     }
 
-    /// Treats the folder as one result. A batch then publishes no file until the job has succeeded,
-    /// even if it has checkpoints. Any job that starts from scratch fails if the folder has older
-    /// output, whichever program wrote that.
+    /// Treats the folder as the complete output of one job. A batch job (one whose sources are all
+    /// bounded) then publishes no file until it has succeeded, even if it takes checkpoints. Any
+    /// job that starts without a checkpoint to restore fails if the folder has older output from
+    /// any program, unless `--allow-duplicates` is given.
     pub fn as_one_result(mut self) -> Self {
         self.policy.waits_for_batch = true;
         self

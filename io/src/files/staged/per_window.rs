@@ -1,7 +1,8 @@
 //! Writes one file for each window.
 //!
-//! One worker writes all windows. It keeps a window's hidden file open, across stops and crashes,
-//! until the window has expired: the watermark has passed its end and its allowed lateness.
+//! One worker thread writes all windows. It appends a window's rows to a hidden file, and continues
+//! that file after the job has been stopped or has crashed. It publishes the file only when the
+//! window has expired: the watermark has passed its end and its allowed lateness.
 
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ impl<F, T> Files<F, T> {
 }
 
 impl<F, T, E> Parts<F, T, E> {
-    /// Writes [one file for each window](PerWindow), in each partition folder.
+    /// Writes [one file for each window](PerWindow), in each partition folder (`field=value`).
     pub fn per_window(self) -> PerWindow<F, T, E> {
         PerWindow(self)
     }
@@ -52,7 +53,8 @@ impl<F, T, E> Parts<F, T, E> {
         self.by_window().as_one_result()
     }
 
-    /// Fails if another rule would divide a window's file.
+    /// Fails if `max_bytes` or `max_age` is set, because either would split a window into several
+    /// files.
     pub(super) fn check_window_files(&self) -> Result<()> {
         if self.policy.max_bytes.is_none() && self.policy.max_age.is_none() {
             return Ok(());
@@ -63,8 +65,9 @@ impl<F, T, E> Parts<F, T, E> {
     }
 }
 
-/// Fails if the sink would commit without the job's checkpoints, which then could not keep the
-/// files of open windows.
+/// Fails if the job stores checkpoints and the sink's guarantee is not exactly-once. The sink would
+/// then commit independently of the job's checkpoints, so those checkpoints could not hold the
+/// unfinished files of open windows.
 pub(super) fn check_guarantee(attempt: &Attempt) -> Result<()> {
     if !attempt.is_durable || attempt.guarantee == Guarantee::ExactlyOnce {
         return Ok(());

@@ -1,10 +1,13 @@
 //! Publishes the files of a [`Parts`] sink.
 //!
-//! Workers write rows to hidden files, called *segments*. A closed segment is a *committable*: it
-//! is renamed to a visible file once its checkpoint is durable. An *attempt* is one run of the job,
-//! from a start or a restore, and has a random *token*. An *epoch* is what the sink's writers gave
-//! to one checkpoint: its `receipts` are the committables, and its `items` are the segments that
-//! are open or wait for the end of the job.
+//! Worker threads write rows to hidden files, called *segments*. A closed segment is a
+//! *committable*: it is renamed to a visible *part file* once its checkpoint is durable. An
+//! *attempt* is one run of the job, from a start or a restore, and has a random *token*. An *epoch*
+//! is the data that the sink's writers stored in one checkpoint: its `receipts` are the
+//! committables, and its `items` are the segments that are open or wait for the end of the job.
+//!
+//! With `per_window`, a segment becomes a *window file* instead: the only file of its window, named
+//! after the window alone. A *rollback* is a restore from a checkpoint older than the latest.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Read};
@@ -41,7 +44,8 @@ fn has_content_of(disk: &dyn Disk, path: &Path, segment: &Segment) -> io::Result
 }
 
 impl<F, T, E> Parts<F, T, E> {
-    /// Returns the names of all files in the sink's folder and its partition folders.
+    /// Returns the names of all files in the sink's folder and its partition folders
+    /// (`field=value`).
     fn names(&self, disk: &dyn Disk) -> Result<Vec<String>> {
         names_under(disk, &self.staging.folder).map_err(|error| self.staging.failed(error))
     }
@@ -68,8 +72,9 @@ impl<F, T, E> Parts<F, T, E> {
         Ok(())
     }
 
-    /// Fails if the folder has data that a job which starts from scratch would add to, other than
-    /// part files. The runner finds those through [`Publish::published`].
+    /// With `as_one_result`, which sets `waits_for_batch`, fails if a job starts from scratch and
+    /// the folder already has data files. Part files are not checked here, because the runner finds
+    /// old part files through [`Publish::published`].
     fn check_no_older_output(&self, attempt: &Attempt) -> Result<()> {
         if !self.policy.waits_for_batch || attempt.restored > 0 || attempt.allows_duplicates {
             return Ok(());
@@ -97,8 +102,8 @@ impl<F, T, E> Parts<F, T, E> {
         ))
     }
 
-    /// Renames a segment's hidden file to its visible name, which never replaces a file. Returns
-    /// false if the hidden file has gone.
+    /// Renames a segment's hidden file to its visible name. An existing file is never replaced.
+    /// Returns false if the hidden file no longer exists.
     fn publish(&self, disk: &dyn Disk, segment: &Segment, attempt: &Attempt) -> Result<bool> {
         let folder = &self.staging.folder;
         let failed = |error| self.staging.failed(error);
@@ -114,8 +119,9 @@ impl<F, T, E> Parts<F, T, E> {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             Err(error) => return Err(failed(error)),
         }
-        // A part file's name is unique, so the file comes from an interrupted commit of this
-        // segment. A window's file may come from another job, or from before a rollback.
+        // A part file's name is unique, so an existing file of that name comes from an interrupted
+        // commit of this segment. An existing window file may come from another job, or from before
+        // a rollback.
         if window_file.is_none() || has_content_of(disk, &target, segment).map_err(failed)? {
             disk.remove(&hidden).map_err(failed)?;
             return Ok(true);
@@ -180,7 +186,8 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
         self.staging.check_schema(&self.format, epoch)?;
         let mut needed = Encoded::decode_all::<Segment>(epoch.receipts)?;
         needed.retain(|segment| segment.folder != self.staging.folder.display().to_string());
-        // The items of the last checkpoint are committed like committables.
+        // The items of the job's final checkpoint are published like committables, so their hidden
+        // files may be missing too.
         if !epoch.is_last {
             needed.append(&mut segments_among(epoch.items)?);
         }

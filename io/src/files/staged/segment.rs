@@ -1,5 +1,7 @@
 //! What checkpoints store about a file sink. A *segment* is a hidden file of encoded records, which
-//! becomes a visible *part file* or a piece of a single output file.
+//! becomes a visible *part file* (one of the files in an output folder) or is joined with other
+//! segments into a single output file. An *attempt* is one run of the job, from a start or a
+//! restore.
 
 use std::ops::Not;
 
@@ -14,8 +16,10 @@ use serde::{Deserialize, Serialize};
 pub(super) struct SegmentId {
     /// The number of the attempt that created the file.
     pub(super) attempt: u64,
-    /// That attempt's random number, which tells it from an attempt of another job.
+    /// That attempt's random number, which distinguishes it from another job's attempt with the
+    /// same number.
     pub(super) token: u32,
+    /// A number that is unique among the hidden files that the attempt created for this sink.
     pub(super) serial: u64,
 }
 
@@ -23,19 +27,20 @@ pub(super) struct SegmentId {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Segment {
     pub(super) id: SegmentId,
-    /// The first hidden file that held the segment's rows, which differs from `id` once the rows
-    /// have been copied. The part file is named after that file.
+    /// The first hidden file that held the segment's rows. It differs from `id` once the rows have
+    /// been copied, as after a restore. The part file's name is derived from `origin`.
     pub(super) origin: SegmentId,
     /// How many bytes of the file the checkpoint covers.
     pub(super) length: u64,
     /// The CRC-32 of those bytes.
     pub(super) crc: u32,
-    /// The checkpoint that the part file is named after, or 0 for whichever checkpoint commits the
-    /// segment.
+    /// The checkpoint number in the part file's name, or 0 to use the number of whichever
+    /// checkpoint commits the segment.
     pub(super) checkpoint: u64,
-    /// The window of the segment's records, if part files are cut by window.
+    /// The window of the segment's records, if each window has its own part files.
     pub(super) window: Option<Interval>,
-    /// The partition folders that the part file goes into, each followed by a slash.
+    /// The partition folders (`field=value`) that the part file goes into, each followed by a
+    /// slash.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub(super) within: String,
     /// The part file's extension, which gives the format and the compression.
@@ -43,9 +48,10 @@ pub(super) struct Segment {
     /// The checksum of the rows' schema, for a format such as Parquet. See `Encode::schema`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) schema: Option<u32>,
-    /// The header that must precede the records, if the segment does not start with it.
+    /// The format's header, such as CSV column names, if the segment does not start with it.
+    /// Otherwise this is empty.
     pub(super) header: String,
-    /// The sink's folder, as the pipeline gave it.
+    /// The path of the sink's folder when the segment's file was written.
     pub(super) folder: String,
     /// The segment's bytes, if they are stored inline, as in a savepoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,10 +66,12 @@ pub(super) struct Segment {
     pub(super) window_file_header: Option<u32>,
 }
 
-/// The state of a writer that gives each window one file, apart from its segments.
+/// The state that a writer stores in addition to its segments, if it writes one file for each
+/// window.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ClosedWindows {
-    /// The writer's watermark at the checkpoint. The windows that had expired by then are closed.
+    /// The writer's watermark at the checkpoint. The files of the windows that had expired at this
+    /// watermark are closed.
     pub(super) closed_at: Timestamp,
 }
 

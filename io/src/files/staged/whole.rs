@@ -1,12 +1,13 @@
-//! A single output file in a job with checkpoints. Workers write rows to hidden files, called
-//! *segments*, which outlive crashes and are joined when the job ends. An *epoch* is what the
-//! sink's writers gave to one checkpoint, and its `items` describe the segments. An *attempt* is
-//! one run of the job, from a start or a restore.
+//! A single output file in a job with checkpoints. Worker threads write rows to hidden files,
+//! called *segments*, which outlive crashes and are joined when the job ends. An *epoch* is the
+//! data that the sink's writers stored in one checkpoint, and its `items` describe the segments. An
+//! *attempt* is one run of the job, from a start or a restore.
 //!
 //! Rows that are [appended](StagedFile::append) between checkpoints are not listed in any
-//! checkpoint. They are the rejects (dead letters) that another sink finds during its commit, when
-//! the checkpoint has already been written. Each group of such rows is a hidden file that holds
-//! both the rows and their `Segment` records, and is found by its name.
+//! checkpoint. Such rows occur when this file receives another sink's rejects (dead letters), and
+//! that sink rejects records during its commit, when the checkpoint has already been written. Each
+//! group of such rows is a hidden file that holds both the rows and their `Segment` records, and is
+//! found by its name.
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -32,7 +33,8 @@ pub(in crate::files) struct StagedFile {
 }
 
 impl StagedFile {
-    /// Creates the staging for `target`, which must have a folder and a file name.
+    /// Names the output file `target`, without creating any file. The path must have a folder and a
+    /// file name.
     pub(in crate::files) fn new(
         target: PathBuf,
         compression: Compression,
@@ -141,9 +143,10 @@ impl StagedFile {
             id.serial
         );
         let path = self.staging.folder.join(name);
-        // In an object store the file is written under its final name. The write is atomic there,
-        // and `Disk` can read a file back only in the chunked form that it has before it is
-        // renamed.
+        // In an object store the file is written directly under its final name, because the write
+        // is atomic there. A rename would also make the file unreadable: `Disk` stores an
+        // unfinished file as numbered objects, which a rename joins, and can read only the unjoined
+        // form.
         let unfinished = if is_remote(&path) {
             path.clone()
         } else {
@@ -249,7 +252,7 @@ impl StagedFile {
         disk.sync_folder(&self.staging.folder).map_err(failed)
     }
 
-    /// Returns the greatest number of an attempt that has left a hidden file, or 0.
+    /// Returns the highest attempt number in the names of the segments, or 0 if there are none.
     pub(in crate::files) fn latest_attempt(&self, disk: &dyn Disk) -> Result<u64> {
         self.staging.latest_attempt(disk)
     }

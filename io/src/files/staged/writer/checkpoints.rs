@@ -3,6 +3,9 @@
 //! A closed segment becomes a *committable*, which is published once its checkpoint is durable. Any
 //! other segment is stored as writer state. An *attempt* is one run of the job, from a start or a
 //! restore.
+//!
+//! A published segment is a *part file* in the output folder. A writer without a rolling `policy`
+//! publishes no part files: its segments are joined into a single output file when the job ends.
 
 use std::time::Duration;
 
@@ -16,8 +19,9 @@ use crate::files::staged::names_under;
 use crate::files::staged::segment::{ClosedWindows, Segment, segments_among};
 
 impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
-    /// Returns whether closed segments stay writer state until the job's last checkpoint. Without
-    /// checkpoints, nothing is committed before the end anyway.
+    /// Returns whether closed segments stay writer state until the job's final checkpoint, so that
+    /// a job with bounded input publishes nothing until it has succeeded. Without checkpoints,
+    /// nothing is committed before the end anyway.
     fn waits_for_job(&self) -> bool {
         let attempt = &self.attempt;
         self.policy.is_some_and(|policy| policy.waits_for_batch)
@@ -43,14 +47,15 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         }
         let has_rule = policy.by_window || policy.max_bytes.is_some() || policy.max_age.is_some();
         let age = policy.max_age.zip(open.opened_at);
-        // The barrier asks for all files to be closed, as when the job stops.
+        // `barrier.closes` asks for all files to be closed, as for a stop or a savepoint.
         snapshot.barrier.closes
             || !has_rule
             || age.is_some_and(|(age, opened_at)| opened_at + age <= snapshot.now)
             || (policy.by_window && has_passed(Duration::ZERO))
     }
 
-    /// Gives a closed segment its final format and the number of its checkpoint.
+    /// Converts a closed segment to its final file format, and sets the checkpoint number that its
+    /// part file's name will contain.
     fn complete(&self, mut segment: Segment, snapshot: &mut Snapshot) -> Result<Segment> {
         if segment.is_complete {
             return Ok(segment);
@@ -116,8 +121,9 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     }
 
     /// Takes over the segments that the restored checkpoint kept as writer state, and treats them
-    /// as closed, except for the files of open windows. The earlier attempt may have written past
-    /// the recorded length, so only the recorded bytes are ever copied.
+    /// as closed, except that with `per_window` the segment of a window that has not expired is
+    /// reopened. The earlier attempt may have written past the length that the checkpoint recorded,
+    /// so only the bytes up to that length are ever copied.
     pub(super) fn take_over(&mut self, items: &[Encoded]) -> Result<()> {
         let segments = segments_among(items)?;
         if let Some(ClosedWindows { closed_at }) = items.iter().find_map(|item| item.decode().ok())
@@ -137,11 +143,13 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         let published = parts_among(&names);
         for segment in segments {
             if self.policy.is_none() && segment.content.is_none() {
-                // The final join copies the recorded bytes, so the segment need not be copied now.
+                // The recorded bytes are copied into the single output file when the job ends, so
+                // the segment need not be copied now.
                 self.closed.push(segment);
                 continue;
             }
-            // After a rollback to an older checkpoint, the rows may be in a part file already.
+            // After a restore from a checkpoint older than the latest, the rows may be in a part
+            // file already.
             let origin = segment.origin;
             if self.policy.is_some() && published.contains(&(origin.token, origin.serial)) {
                 continue;

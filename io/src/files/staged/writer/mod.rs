@@ -1,4 +1,4 @@
-//! The writer that fills one worker's segments, and closes them by size, age or window.
+//! The writer that fills one worker thread's segments, and closes them by size, age or window.
 //!
 //! A *segment* is a hidden file of encoded records. A closed segment is handed to a checkpoint as a
 //! *committable*, and is renamed to a visible *part file* once that checkpoint is durable. A
@@ -26,11 +26,13 @@ use crate::rejects::Rejects;
 
 /// How many bytes may wait in memory for each of a writer's open segments, on average.
 const BUFFERED_BYTES_EACH: usize = 16 << 10;
-/// The least and the greatest limit on those bytes over all of a writer's segments.
+/// The lower and upper bounds of the limit on a writer's total buffered bytes. Between them, the
+/// limit is `BUFFERED_BYTES_EACH` for each open segment.
 const MIN_BUFFERED_BYTES: usize = 1 << 20;
 const MAX_BUFFERED_BYTES: usize = 32 << 20;
-/// The most segments that a writer has open. No file handle stays open, so the limit only stops a
-/// job that partitions by a field such as an id before it has filled the file system.
+/// The most segments that a writer has open. No file handle stays open, so the limit has one
+/// purpose: a job that partitions by a field with very many values, such as an id, fails before it
+/// fills the file system.
 const MAX_OPEN_SEGMENTS: usize = 100_000;
 
 /// The rules that say when a segment closes and becomes a part file. Without any rule, a segment
@@ -42,16 +44,16 @@ pub(super) struct RollingPolicy {
     pub(super) max_age: Option<Duration>,
     /// The allowed lateness of the windows, if each window gets exactly one file.
     pub(super) window_lateness: Option<Duration>,
-    /// Whether a batch publishes nothing until it has succeeded.
+    /// Whether a job with only bounded sources publishes nothing until it has succeeded.
     pub(super) waits_for_batch: bool,
 }
 
 /// What the records of one segment have in common.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Partition {
-    /// The records' window, if part files are cut by window and the window is not global.
+    /// The records' window, if each window has its own part files and the window is not global.
     window: Option<Interval>,
-    /// The partition folders, each followed by a slash.
+    /// The partition folders (`field=value`), each followed by a slash.
     folders: String,
 }
 
@@ -62,14 +64,17 @@ struct OpenSegment {
     buffer: Vec<u8>,
     /// The segment's size before compression, including the buffer.
     size: u64,
-    /// The time from which the segment's age is counted: that of the checkpoint before its first
-    /// record or, if there was none, of the checkpoint after.
+    /// The time from which the segment's age is counted. It is the wall-clock time of the last
+    /// checkpoint before the segment's first record or, if there was none, of the first checkpoint
+    /// after that record.
     opened_at: Option<Timestamp>,
-    /// Whether an earlier attempt wrote the header, which this attempt's records may not fit.
+    /// Whether an earlier attempt wrote the segment's header. This attempt's records may have other
+    /// columns, so the header must be checked before one is added.
     has_older_header: bool,
 }
 
-/// One worker's writer for a staged output.
+/// One worker thread's writer of segments. It takes elements of type `E`, and writes the record of
+/// type `T` that each element contains.
 pub(super) struct SegmentWriter<F, T, E = T> {
     format: F,
     staging: Staging,
@@ -131,7 +136,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
             .help("partition by a field that has fewer values, such as a day in place of a time"));
         }
         let format_header = self.format.header()?;
-        // Records that arrive after their window's file has been closed go into a part file.
+        // If each window gets one file, records that arrive after that file has been closed go into
+        // an ordinary part file.
         let window_file_header = match (self.window_lateness(), partition.window) {
             (Some(_), None) => return Err(no_window()),
             (Some(lateness), Some(window)) if window.end + lateness > self.closed_at => {
@@ -140,8 +146,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
             _ => None,
         };
         let id = self.staging.new_id(&self.attempt);
-        // Each part file starts with the header. Segments that are joined get one header at the
-        // end.
+        // Each part file starts with the header. Segments that are joined into a single file have
+        // no header of their own, because the header is written once, when they are joined.
         let mut buffer = Vec::new();
         let mut header = String::new();
         if self.policy.is_some() {
@@ -179,7 +185,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         self.policy?.window_lateness
     }
 
-    /// Fails unless this attempt's records fit the header of a segment that it has taken over.
+    /// Fails unless a segment that was restored from a checkpoint has the header that this attempt
+    /// would write.
     fn check_header(&self, segment: &Segment) -> Result<()> {
         if segment.window_file_header == Some(crc32fast::hash(&self.format.header()?)) {
             return Ok(());
@@ -196,7 +203,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     /// does.
     fn add(&mut self, partition: &Partition, records: &[T]) -> Result<()> {
         let mut bytes = Vec::new();
-        // A reject names the partition's folder, because the record may lack the partition's fields.
+        // The report of a rejected record names the partition's folder, because the record may lack
+        // the partition's fields.
         let mut folder = self.staging.output.clone();
         folder.extend(partition.folders.split_terminator('/'));
         let rejected = encode_or_reject(
@@ -230,8 +238,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
             .policy
             .and_then(|policy| policy.max_bytes)
             .unwrap_or(u64::MAX);
-        // The records do not fit. Halve them until they do, and start a new segment when even a
-        // single record does not.
+        // The records would take the segment over `max_bytes`. Halve them until they fit, and start
+        // a new segment when even a single record does not fit.
         if open.size + bytes.len() as u64 > limit && !(is_new && records.len() == 1) {
             if records.len() == 1 {
                 self.close(open)?;
