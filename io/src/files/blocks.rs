@@ -86,8 +86,8 @@ pub struct Blocks {
     pub(super) json_layout: Option<JsonLayout>,
     /// The state of the search for the ends of such values.
     json_scan: Option<JsonScan>,
-    /// The number of the piece's lines before the record that could not be cut out, after such an
-    /// error.
+    /// After an error about a record that is too long or about malformed JSON, the number of the
+    /// piece's lines before the line that the error names.
     pub(super) lines_before_error: Option<u64>,
 }
 
@@ -102,8 +102,8 @@ pub(crate) struct Dialect {
 }
 
 impl Dialect {
-    /// Returns whether a quote opens a field if it follows `before`, which is the text of its row
-    /// so far.
+    /// Returns whether a quote that follows `before` is at the start of a field. `before` is the
+    /// text of the row up to the quote.
     #[inline]
     pub(crate) fn is_at_field_start(self, mut before: &[u8]) -> bool {
         while self.is_padded
@@ -126,13 +126,13 @@ struct Scan {
     /// Whether `position` is inside a quoted field.
     quoted: bool,
     /// The position after the quote that last closed a field. If another quote is at that position,
-    /// the pair is an escaped quote.
+    /// the two quotes are an escaped quote.
     after_closing_quote: usize,
 }
 
 impl Scan {
-    /// Searches the rest of the buffer. A quote opens a field only at the
-    /// field's start, and a lone CR ends a record.
+    /// Searches the rest of the buffer. In CSV, for which `dialect` is set, a quote opens a quoted
+    /// field only at the field's start, and a lone CR also ends a record.
     fn advance(&mut self, buffer: &[u8], dialect: Option<Dialect>) {
         let start = self.position;
         let rest = &buffer[start..];
@@ -212,12 +212,12 @@ impl Blocks {
         Ok(!self.ended)
     }
 
-    /// Notes the line of an error at an offset in the buffer.
+    /// Sets `lines_before_error` for an error at an offset in the buffer.
     fn note_error_at(&mut self, offset: usize) {
         self.lines_before_error = Some(self.place.lines + count_lines(&self.buffer[..offset]));
     }
 
-    /// Notes that a record exceeds the limit, and returns the error.
+    /// Returns the error for a record that exceeds the size limit, and sets `lines_before_error`.
     fn overflow(&mut self) -> Error {
         self.note_error_at(self.json_scan.as_ref().map_or(0, JsonScan::item_start));
         let help = if self.json_layout == Some(JsonLayout::Objects) {
@@ -326,7 +326,8 @@ impl Blocks {
             let scan = self
                 .json_scan
                 .get_or_insert_with(|| JsonScan::new(layout, is_file_start));
-            // The items before a fault are returned first, and the next call finds the fault again.
+            // The items before a fault (a syntax error that hides where items end) are returned
+            // first, and the next call finds the fault again.
             let scanned = scan.advance(&self.buffer);
             let boundary = scan.boundary();
             if boundary > 0 {
@@ -346,7 +347,7 @@ impl Blocks {
         }
     }
 
-    /// Notes the line of a fault in a JSON file, and returns the error.
+    /// Returns the error for a fault in a JSON file, and sets `lines_before_error`.
     fn json_error(&mut self, fault: Fault) -> Error {
         self.note_error_at(fault.offset);
         Error::new(ErrorKind::BadRecord, fault.cause).help(fault.help)

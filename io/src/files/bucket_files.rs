@@ -1,10 +1,11 @@
 //! Implements [`Disk`] for an object store, so that sources and sinks handle files there in the
-//! same way as local files. `Disk` is the trait for the file operations that a sink needs: it
-//! writes a hidden file, syncs it, and publishes it by renaming it.
+//! same way as local files. `Disk` is the trait for the file operations that a sink needs. A sink
+//! writes a hidden file, syncs the file, and renames it to publish it.
 //!
 //! An object cannot be appended to or renamed. So a file that is being written is a folder of
 //! numbered objects, called *chunks*. Renaming the file joins the chunks into one object and then
-//! removes them. The object appears whole, and a retried rename finds that it already exists.
+//! removes them. The joined object appears atomically, and a retried rename finds that the object
+//! already exists.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -22,7 +23,8 @@ use crate::bucket::{PART_BYTES, connect, run, upload};
 use crate::files::stored::{FileVersion, Remote, Stored};
 use crate::service::lock;
 
-/// The size of a reader's first request. Each further sequential request is twice as large.
+/// The size of a reader's first request. Each further sequential request is twice as large as the
+/// one before, up to `PART_BYTES`.
 const FIRST_FETCH_BYTES: u64 = 64 << 10;
 
 /// The memory budget that all files being written share.
@@ -52,7 +54,8 @@ pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     let text = path.to_string_lossy();
     // The root is the text before the third slash, such as `s3://bucket`.
     let root = text.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
-    // A question mark may be a wildcard, so only one with `name=value` after it starts a query.
+    // A question mark may be a wildcard, so only one with `name=value` after it starts a URL query
+    // string.
     let has_query = text.split('?').skip(1).any(|rest| {
         rest.split('/')
             .next()
@@ -189,8 +192,9 @@ impl Disk for Bucket {
     }
 
     /// Uploads the buffered bytes as the next chunk. The file's lock is held throughout, because
-    /// two threads may sync one file: the worker that writes it, and the thread that completes a
-    /// checkpoint. When either call returns, any upload that the other had begun has finished.
+    /// two threads may sync one file: the worker thread that writes it, and the thread that
+    /// completes a checkpoint. When either call returns, any upload that the other had begun has
+    /// finished.
     fn sync(&self, file: &Path) -> io::Result<()> {
         let Some(open_file) = lock(&self.open).get(file).cloned() else {
             return Ok(());

@@ -35,8 +35,8 @@ impl Compression {
         }
     }
 
-    /// Compresses bytes into one complete archive: a gzip member or a zstd frame. In this file,
-    /// zstd's level 0 means its default level.
+    /// Compresses bytes into one complete archive: a gzip member or a zstd frame. The level 0 that
+    /// is passed to zstd, here and in `writer`, selects its default level.
     pub(super) fn compress(self, bytes: Vec<u8>) -> io::Result<Vec<u8>> {
         match self {
             Self::None => Ok(bytes),

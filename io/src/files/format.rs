@@ -1,5 +1,5 @@
-//! The traits that a file format implements. Only the crate for job files adds formats of its
-//! own.
+//! The traits that a file format implements. Outside this crate, only `panewise-jobs` implements
+//! them. That crate runs job files, which are pipelines written in YAML.
 //!
 //! Input is decoded in *blocks*, which are runs of whole records. *Rejects* are records that cannot
 //! be decoded or encoded and are set aside (dead letters). A *packed* format, such as Parquet,
@@ -29,7 +29,8 @@ pub trait Decode<T>: Clone + Send + Sync + 'static {
     /// The decoder for one file.
     type Decoder: Decoder<T>;
 
-    /// Returns the encoding of a file without a byte-order mark, if that is not UTF-8.
+    /// Returns the character encoding to assume for a file without a byte-order mark, or `None` for
+    /// UTF-8.
     fn encoding(&self) -> Result<Option<&'static Encoding>> {
         Ok(None)
     }
@@ -45,7 +46,7 @@ pub trait Decoder<T>: Send + Sync + 'static {
     /// `decoded` instead.
     fn decode(&self, block: &Block, decoded: &mut Decoded<T>) -> Result<()>;
 
-    /// Returns the names of the fields, if the file states them.
+    /// Returns the names of the fields, if the file has them, as in a CSV header.
     fn fields(&self) -> Option<Vec<String>> {
         None
     }
@@ -66,8 +67,8 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     /// Returns a record as text, for the sink's rejects.
     fn show(&self, record: &T) -> String;
 
-    /// Returns the bytes that precede the records. If there are records, this is called after the
-    /// first have been encoded.
+    /// Returns the bytes that precede the records. If there are records, this is called after some
+    /// of them have been encoded, so the header may depend on them.
     fn header(&self) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
@@ -84,7 +85,7 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
 }
 
 /// Appends the records that the format can represent, and adds the others to `rejects`. Returns the
-/// positions of the rejected records.
+/// indexes of the rejected records in `records`.
 pub(super) fn encode_or_reject<T, F: Encode<T>>(
     format: &F,
     records: &[T],
@@ -117,10 +118,10 @@ pub(super) fn encode_or_reject<T, F: Encode<T>>(
 }
 
 /// Converts staged records to a file in a format that cannot be appended to, such as Parquet. Each
-/// call returns the file's next bytes.
+/// call of `push` or `finish` returns the file's next bytes.
 pub trait Pack {
     /// Returns whether all the staged bytes must pass through [`survey`](Self::survey) before the
-    /// first is pushed.
+    /// first call of `push`.
     fn needs_survey(&self) -> bool;
 
     /// Looks at the next staged bytes, to learn the schema of the file.
@@ -129,6 +130,7 @@ pub trait Pack {
     /// Takes the next staged bytes, which may be cut anywhere.
     fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>>;
 
+    /// Ends the file, and returns its last bytes.
     fn finish(self: Box<Self>) -> io::Result<Vec<u8>>;
 }
 
@@ -151,7 +153,8 @@ pub struct Decoded<T> {
 }
 
 impl<T> Decoded<T> {
-    /// Adds records that keep track of their own origins.
+    /// Adds records without storing their offsets. A decoder that needs each record's file and line
+    /// must derive them from `origin` itself.
     pub fn extend(&mut self, records: impl Iterator<Item = T>) {
         self.records.extend(records);
     }

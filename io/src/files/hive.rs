@@ -13,8 +13,8 @@ const NULL_NAME: &str = "__HIVE_DEFAULT_PARTITION__";
 /// The field and the value of each partition folder that a file is in, outermost first.
 pub type PartitionValues = Vec<(String, Option<String>)>;
 
-/// Appends a text to a path, with ASCII punctuation percent-encoded. With `escapes_first`, the
-/// first character, which must be ASCII, is encoded too.
+/// Appends a text to a path, and percent-encodes every ASCII character except letters, digits, `-`,
+/// `_` and `.`. With `escapes_first`, the first character, which must be ASCII, is encoded too.
 fn escape(text: &str, escapes_first: bool, path: &mut String) {
     for (position, letter) in text.char_indices() {
         let is_punctuation =

@@ -1,4 +1,5 @@
-//! Finds the items of a JSON file without decoding them, by following its brackets and quotes.
+//! Finds the items of a JSON file without decoding them, by following its brackets and quotes. An
+//! *item* is an element of the top-level array or, in a file of objects, one top-level object.
 //!
 //! A file is read in *blocks*, which are runs of whole items. An array is cut before the commas
 //! between its items, so each block starts with `[` or `,`, and only the last block has the `]`. A
@@ -30,10 +31,10 @@ impl JsonLayout {
     }
 }
 
-/// A mistake after which the items of a file cannot be told apart.
+/// A syntax error after which the items of a file cannot be told apart.
 #[derive(Clone, Copy)]
 pub(super) struct Fault {
-    /// The offset in the scanned bytes whose line the error names.
+    /// An offset in the scanned bytes. The error message gives the line of this offset.
     pub(super) offset: usize,
     pub(super) cause: &'static str,
     pub(super) help: &'static str,

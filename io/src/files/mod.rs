@@ -5,9 +5,10 @@
 //! ```
 //!
 //! A *piece* is a range of one file, and is the source's split: the unit of input that one reader
-//! reads. A *pattern* is a glob. Large uncompressed files are cut into pieces that workers read in
-//! parallel. If a piece cannot be cut, or must stay in order, its blocks are decoded on several
-//! threads and put back in order.
+//! reads. A *pattern* is a glob. A *block* is a run of whole records that is decoded in one call.
+//! Large uncompressed files are cut into pieces that worker threads read in parallel. If a file
+//! cannot be cut, or must be read in order, its blocks are decoded on several threads and put back
+//! in order.
 
 pub(crate) mod blocks;
 #[cfg(feature = "object-store")]
@@ -43,7 +44,7 @@ pub use watch::Watch;
 /// The default limit on the size of one record: 16 MiB.
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
 
-/// A function that stores a record's origin in the record.
+/// A function that stores a record's origin (its file and line) in the record.
 type NoteOrigin<T> = fn(&mut T, Origin);
 
 /// Files of records of type `T` in the format `F`, to read or to write. Use this type through its
@@ -61,7 +62,8 @@ pub struct Files<F, T> {
     path: PathBuf,
     /// The rules for which of a pattern's matches are read.
     selection: selection::Selection,
-    /// Whether the source's fields include the names of the partition folders.
+    /// Whether the source's fields include the field names of the partition folders, which are
+    /// named `field=value`.
     has_partition_fields: bool,
     max_record_bytes: usize,
     bounded: bool,
@@ -76,8 +78,8 @@ impl<F: Default, T> Files<F, T> {
         Self::with_format(path.as_ref(), F::default())
     }
 
-    /// Names standard input. The input is bounded unless it is made [`unbounded`](Self::unbounded)
-    /// or replayed, which reads it in order as a stream with a watermark.
+    /// Names standard input. The input is bounded unless you call [`unbounded`](Self::unbounded) or
+    /// `replay`. `replay` reads the input in order, as a stream with a watermark.
     pub fn stdin() -> Self {
         Self::new("-")
     }
@@ -102,7 +104,8 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Returns the same files in a format that is built on this one, for records of another type.
+    /// Returns the same files for records of type `U`, in the format that `wrap` makes from the
+    /// current format.
     #[doc(hidden)]
     pub fn map_format<G, U>(self, wrap: impl FnOnce(F) -> G) -> Files<G, U> {
         Files {
@@ -135,8 +138,10 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Reads only the files for whose [partition](partition_of) `keep` returns true. The other
-    /// files are not opened. A resumed job still reads the files that its checkpoint lists.
+    /// Calls `keep` with each file's [partition](partition_of), which is the fields and values of
+    /// the `field=value` folders that the file is in, and reads the file only if `keep` returns
+    /// true. The other files are not opened. A resumed job still reads the files that its
+    /// checkpoint lists.
     pub fn partition_filter(
         mut self,
         keep: impl Fn(&[(String, Option<String>)]) -> bool + Send + Sync + 'static,
@@ -146,8 +151,9 @@ impl<F, T> Files<F, T> {
     }
 
     /// Adds the [names of the partitions](Self::partition_names) to the source's
-    /// [fields](panewise_sdk::source::Source::fields), if the files state their fields. The caller
-    /// must add the values to each record, from [`Origin::partition`].
+    /// [fields](panewise_sdk::source::Source::fields), if the files name their own fields, as in a
+    /// CSV header. The caller must add the partition values to each record, from
+    /// [`Origin::partition`].
     pub fn with_partition_fields(self) -> Self {
         Self {
             has_partition_fields: true,

@@ -17,7 +17,7 @@ use super::pieces::Piece;
 /// are counted only when a number is first needed.
 pub(super) struct Lines {
     pub(super) piece: Piece,
-    /// The partition folders that the piece's file is in.
+    /// The fields and values of the partition folders (`field=value`) that the piece's file is in.
     partition: PartitionValues,
     /// The number of lines before the piece.
     before: OnceLock<u64>,
@@ -46,7 +46,7 @@ impl Lines {
     }
 }
 
-/// The file and line of a record, for a message. See
+/// The file and line of a record, for use in error messages. See
 /// [`Files::with_origin`](super::Files::with_origin).
 ///
 /// An origin is serialized as text such as `sales.csv:12`, so it survives spilling, checkpoints and
@@ -101,7 +101,8 @@ impl Origin {
     }
 
     /// Returns the fields and values of the [partition folders](super::partition_of) that the file
-    /// is in. They are not serialized, so copy them into the record when it is read.
+    /// is in. These values are not serialized with the origin, so copy them into the record when it
+    /// is read.
     pub fn partition(&self) -> &[(String, Option<String>)] {
         match &self.0 {
             Location::InPiece { lines, .. } => &lines.partition,
@@ -110,7 +111,8 @@ impl Origin {
     }
 
     /// Returns the line on which the record starts, counted from 1. Finding the line may require
-    /// reading the start of the file, so the result is `None` if the file has gone.
+    /// reading the start of the file, and the result is `None` if that fails, as when the file has
+    /// been removed.
     pub fn line(&self) -> Option<u64> {
         match &self.0 {
             Location::InPiece {

@@ -14,9 +14,9 @@ pub fn would_read(input: &str, output: &OutputFiles) -> bool {
     let path = &output.path;
     let name = Path::new(input.file_name().unwrap_or_default());
     if output.is_folder {
-        // The sink fills a folder with part files, whose names cannot be listed in advance. So any
-        // wildcard that applies to that folder counts as matching them. `part` is a stand-in for
-        // such a name.
+        // The sink writes many files into a folder, and their names are not known in advance. So
+        // any wildcard for the file names in that folder counts as matching them. `part` is a
+        // placeholder for such a name.
         let part_file = path.join("part");
         if name == Path::new("**") {
             return would_match(input, &part_file) == Some(true);
@@ -31,7 +31,8 @@ pub fn would_read(input: &str, output: &OutputFiles) -> bool {
     would_match(input, path) == Some(true) || reads_now(input, path) == Some(true)
 }
 
-/// Splits a path into its nearest existing folder, in canonical form, and the rest.
+/// Splits a path into its nearest existing folder, in canonical form, and the path relative to that
+/// folder.
 fn split_at_existing_folder(path: &Path) -> Option<(PathBuf, &Path)> {
     path.ancestors().skip(1).find_map(|folder| {
         Some((

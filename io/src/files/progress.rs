@@ -1,10 +1,11 @@
 //! The read position in a file, with a checksum that detects changes to the part already read.
 //!
-//! Offsets count the text after decompression and conversion to UTF-8, so one form of position
-//! serves every kind of file.
+//! Offsets count the text after decompression and conversion to UTF-8, so a position has the same
+//! form whatever the file's compression and encoding.
 //!
 //! A file is decoded in *blocks*, which are runs of whole records. A checkpoint can fall within a
-//! block, so it stores the block's bounds and how many of its records have been emitted.
+//! block, so the checkpoint stores the block's bounds and how many of the block's records have been
+//! emitted.
 
 use panewise_sdk::Error;
 use serde::{Deserialize, Serialize};
@@ -17,8 +18,8 @@ pub(crate) struct FilePosition {
     pub(crate) offset: u64,
     /// The number of line breaks before the position.
     pub(crate) lines: u64,
-    /// The CRC-32 of all text before the position. Unlike most hashes, a CRC can be continued from
-    /// its value.
+    /// The CRC-32 of all text before the position. Unlike most hashes, a CRC can be extended over
+    /// more text from its stored value alone.
     pub(crate) crc: u32,
 }
 

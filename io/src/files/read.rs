@@ -30,8 +30,8 @@ impl<F, T> Files<F, T> {
     }
 
     /// Decodes the input outside of any job, and passes the records of one block after another to
-    /// `wants_more` until that returns false. Bad records are skipped, and a pipe is not read.
-    /// Returns whether the whole input has been read.
+    /// `wants_more` until `wants_more` returns false. Records that cannot be decoded are skipped,
+    /// and a pipe is not read. Returns whether the whole input has been read.
     #[doc(hidden)]
     pub fn preview(&self, mut wants_more: impl FnMut(Vec<T>) -> bool) -> Result<bool>
     where
@@ -93,8 +93,8 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         info
     }
 
-    /// Returns the field names of the first file that states any. A pipe can be read only once, so
-    /// its names are unknown.
+    /// Returns the field names of the first file that names its fields, as in a CSV header. A pipe
+    /// can be read only once, so the result for a pipe is `None`.
     fn fields(&self) -> Result<Option<Vec<String>>> {
         if self.info().is_local {
             return Ok(None);
@@ -175,10 +175,11 @@ struct PieceReader<T, D> {
     supply: Supply<T, D>,
     /// The records of the current block that have not been emitted.
     records: std::vec::IntoIter<T>,
-    /// Whether an earlier run has already emitted part of the next block.
+    /// Whether the restored checkpoint was taken within the next block, so that some of the block's
+    /// records have already been emitted.
     is_resuming: bool,
-    /// Whether the input is a pipe, so that a reader which waits for bytes has caught up with its
-    /// input.
+    /// Whether the input is a pipe. If so, waiting for bytes means that the reader has caught up
+    /// with its input.
     is_pipe: bool,
 }
 
@@ -200,8 +201,9 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
             {
                 Poll::Ready(Some(parsed)) => parsed?,
                 Poll::Ready(None) => return Ok(Read::Done),
-                // `Read::Pending` says that the reader has caught up, so it may count as idle.
-                // `Read::Fetching` says that input exists but is not ready yet.
+                // `Read::Pending` says that the reader has caught up, so it may count as an idle
+                // source, which does not hold back the watermark. `Read::Fetching` says that input
+                // exists but is not ready yet.
                 Poll::Pending if self.is_pipe && !self.supply.is_decoding() => {
                     return Ok(Read::Pending);
                 }
@@ -210,7 +212,7 @@ impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
             self.records = records.into_iter();
             if self.is_resuming {
                 self.is_resuming = false;
-                // Skip the records that the earlier run has emitted.
+                // Skip the records that were emitted before the checkpoint.
                 if progress.given > 0 {
                     self.records.nth(progress.given - 1);
                 }

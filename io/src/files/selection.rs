@@ -1,7 +1,8 @@
 //! Chooses which of the files that match a glob pattern are read.
 //!
 //! Wildcards skip the names that start with an underscore, which data lakes give to markers such as
-//! `_SUCCESS` and to unfinished work such as `_temporary/`. A filter may skip whole partitions.
+//! `_SUCCESS` and to unfinished work such as `_temporary/`. A user's filter may skip whole
+//! partitions, which are folders named `field=value`.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -39,8 +40,10 @@ impl Selection {
         self.filters.push(Arc::new(keep));
     }
 
-    /// Returns whether a matched path has a name that starts with an underscore which the pattern
-    /// does not spell out. As in Spark, a partition folder such as `_id=1` does not count.
+    /// Returns whether a matched file is skipped because its name, or a folder's name, starts with
+    /// an underscore. Only names at or after the pattern's first wildcard are checked. A name is
+    /// allowed if it matches a pattern component that itself starts with an underscore, such as
+    /// `_*.csv`. As in Spark, a partition folder such as `_id=1` is allowed too.
     fn is_hidden(&self, file: &Path) -> bool {
         let is_spelled_out = |name: &str| {
             let parts = self.pattern.iter().filter_map(|part| part.to_str());
@@ -68,7 +71,8 @@ impl Selection {
     }
 
     /// Returns the files to read, together with any skipped files that a checkpoint lists. The
-    /// checkpoint's release or program may have had other rules, and its input may have moved.
+    /// program or the Panewise version that wrote the checkpoint may have skipped other files. The
+    /// input may also have moved since then, so only the ends of the paths are compared.
     pub(super) fn files_resuming<'a>(
         &self,
         listed: impl IntoIterator<Item = &'a Path>,

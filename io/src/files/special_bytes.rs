@@ -5,8 +5,9 @@ use wide::u8x16;
 
 const CHUNK_BYTES: usize = 64;
 
-/// An iterator over the offsets of all line feeds, carriage returns and two other bytes, which ends
-/// with the length of the text.
+/// An iterator over the offsets of all line feeds, carriage returns and occurrences of two bytes
+/// that the caller chooses, such as the separator and the quote. The last item is the length of the
+/// text.
 pub(crate) struct SpecialBytes<'a> {
     bytes: &'a [u8],
     first: u8x16,

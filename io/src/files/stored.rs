@@ -29,8 +29,8 @@ pub trait Seekable: Read + Seek + Send {}
 
 impl<F: Read + Seek + Send> Seekable for F {}
 
-/// A file's size and modification time. If a file has the stamp that a checkpoint stored, a resumed
-/// job assumes that the file is unchanged, and does not read it again to check.
+/// A file's *stamp*: its size and modification time. If a file has the stamp that a checkpoint
+/// stored, a resumed job assumes that the file is unchanged, and does not read it again to check.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct FileVersion {
     pub(crate) bytes: u64,
@@ -150,8 +150,9 @@ pub(crate) fn is_pattern(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
 }
 
-/// Returns the names in a file's path from the position of the first wildcard of the pattern that
-/// has matched the file. An escaped character, such as `[*]`, is no wildcard.
+/// Returns the components of the path `file`, starting at the first one for which `pattern` has a
+/// wildcard. For example, `logs/*/a.csv` and `logs/x/a.csv` give `x` and `a.csv`. An escaped
+/// character, such as `[*]`, is not a wildcard.
 pub(super) fn names_from_first_wildcard<'a>(pattern: &Path, file: &'a Path) -> Vec<&'a str> {
     fn names(path: &Path) -> impl Iterator<Item = &str> {
         path.components()
@@ -208,8 +209,8 @@ pub(crate) fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Returns the matches of a local pattern, except hidden files and folders that the pattern does
-/// not name.
+/// Returns the matches of a local pattern. A path with a component that starts with a dot is left
+/// out, unless the pattern contains that exact component.
 pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
     // With `require_literal_leading_dot`, the `glob` crate panics in a folder that has a name which
     // is not UTF-8.
@@ -233,7 +234,7 @@ pub(super) fn walk(pattern: &str) -> impl Iterator<Item = glob::GlobResult> {
     })
 }
 
-/// Returns the path of a match, or `None` if its folder has been removed in the meantime.
+/// Returns the path of a match, or `None` if its folder was removed during the search.
 fn unless_gone(found: glob::GlobResult) -> Result<Option<PathBuf>> {
     match found {
         Ok(path) => Ok(Some(path)),
@@ -253,8 +254,8 @@ fn cannot_enter(folder: &Path, error: &io::Error) -> Error {
     ))
 }
 
-/// Fails if a local pattern leads through a folder that cannot be entered, or should match a name
-/// that is not UTF-8. The `glob` crate would silently skip both.
+/// Fails if a local pattern leads through a folder that cannot be entered, or matches a name that
+/// is not UTF-8. The `glob` crate would silently skip both.
 fn check_folders(pattern: &Path) -> Result<()> {
     let mut parent = PathBuf::new();
     for component in pattern.components() {

@@ -34,7 +34,7 @@ pub(super) struct Parsed<T> {
 
 /// Decodes the blocks of one piece, and adds the file name and line to each error.
 pub(super) struct Parser<T, D> {
-    /// The piece, with the means to turn its line counts into line numbers of the file.
+    /// Holds the piece, and converts line counts within the piece to line numbers in the file.
     file: Arc<Lines>,
     decoder: D,
     /// The user's function that stores a record's file and line in the record, if there is one.
@@ -154,8 +154,9 @@ struct OrderedInput<T> {
     queue: mpsc::Sender<PendingBlock<T>>,
 }
 
-/// Starts threads that take turns to cut a block and queue its future result, and then decode their
-/// blocks in parallel.
+/// Starts the read-ahead threads, and returns the queue of their results. One thread at a time
+/// reads the next block from the input and queues a future for its result. The threads then decode
+/// their blocks in parallel.
 fn read_ahead<T: Element, D: Decoder<T>>(
     open: impl FnOnce() -> Result<(Blocks, Parser<T, D>)> + Send + 'static,
     threads: usize,
@@ -183,7 +184,7 @@ fn read_ahead<T: Element, D: Decoder<T>>(
 }
 
 impl<T, D: Decoder<T>> ReadAhead<T, D> {
-    /// Cuts and decodes one block. Returns `None` when the thread should end.
+    /// Reads and decodes the next block. Returns `None` when the thread should end.
     fn decode_next(&self) -> Option<()> {
         let (result_sender, pending) = oneshot::channel();
         let block = {
@@ -294,8 +295,9 @@ mod tests {
     use crate::files::pieces::{self, Division};
     use crate::{Csv, Text};
 
-    /// Reads a file in as many pieces as it allows, with a record size limit of `limit`, which also
-    /// keeps the blocks that small. Returns the number of pieces, and all records and rejects.
+    /// Divides a file among `workers` with no minimum piece size, and reads the pieces with a
+    /// record size limit of `limit`, which also limits each block to about that size. Returns the
+    /// number of pieces, and all records and rejects.
     fn read_in_pieces<T, F: Decode<T>>(
         format: &F,
         content: &[u8],
