@@ -16,14 +16,14 @@ use crate::files::format::{Encode, Pack};
 /// A sink that writes a Parquet file or, with [`parts`](Files::parts), a folder of them, from
 /// elements that a function converts to Arrow record batches.
 ///
-/// Each batch may have its own columns and types. Unless a schema is stated, a file has all the
+/// Each batch may have its own columns and types. Unless you call `schema`, a file has all the
 /// columns of its batches in order of first appearance, with types that hold every value:
 ///
 /// | Types in the batches | Type in the file |
 /// | --- | --- |
 /// | `Null` and any type | That type |
 /// | Different integers and decimals | A 64-bit integer, or a decimal of 38 digits with the largest scale |
-/// | Floats and other numbers | A double, if the shortest text of each double spells the number |
+/// | Floats and other numbers | A double, if each number prints back unchanged from its double |
 /// | Timestamps, or times of day, in different units | The finest unit |
 ///
 /// Any other mixture fails the job when the file is written.
@@ -36,16 +36,16 @@ type Show<T> = Arc<dyn Fn(&T) -> String + Send + Sync>;
 pub struct ParquetBatchFormat<T> {
     to_batch: ToBatch<T>,
     show: Option<Show<T>>,
-    /// The stated schema, or the reason why it is invalid.
+    /// The schema that the user has set, or the reason why it is invalid.
     stated: Option<Result<FixedSchema, String>>,
 }
 
 impl<T> Files<ParquetBatchFormat<T>, T> {
     /// Names the file at `path`. `to_batch` returns one row for each element.
     ///
-    /// If `to_batch` returns an error of the kind `Failed`, it is called for each element alone, and
-    /// the elements for which it fails are the sink's rejects. Its result for no elements gives the
-    /// columns of a file without rows.
+    /// If `to_batch` returns an error of the kind `Failed`, it is called again for each element
+    /// alone, and the elements for which it fails are the sink's rejects (dead letters). A file
+    /// without rows gets the columns that `to_batch` returns for an empty slice.
     pub fn new(
         path: impl AsRef<Path>,
         to_batch: impl Fn(&[T]) -> Result<RecordBatch> + Send + Sync + 'static,
@@ -58,20 +58,23 @@ impl<T> Files<ParquetBatchFormat<T>, T> {
         Self::with_format(path.as_ref(), format)
     }
 
-    /// States the schema in Parquet's own notation, such as `message row { required int32 day
+    /// Sets the schema, in Parquet's own notation, such as `message row { required int32 day
     /// (DATE); }`. Each value is converted to the type of its column. A row with a value that does
     /// not fit fails the job, unless the pipeline reads the sink's rejects.
     ///
-    /// Text is parsed by the [`Locale`](crate::Locale) whose JSON is in its field's metadata under
-    /// `panewise:locale`. Empty text is null, except in a text or binary column. A timestamp in a
-    /// zone other than UTC gives a date column its day in that zone.
+    /// Text that goes into a number or time column is parsed by a [`Locale`](crate::Locale), which
+    /// sets the decimal separator, the order of day and month, and the time zone. To choose a
+    /// locale, store it as JSON in the Arrow field's metadata, under the key `panewise:locale`.
+    /// Empty text is null, except in a text or binary column. If a timestamp in a zone other than
+    /// UTC goes into a date column, the column gets the timestamp's date in that zone.
     pub fn schema(mut self, message: impl AsRef<str>) -> Self {
         self.format.stated = Some(FixedSchema::parse(message.as_ref()));
         self
     }
 
-    /// Sets how a rejected element is shown. The default is the JSON of its row, which does not exist
-    /// if `to_batch` fails for the element.
+    /// Sets the function that turns a rejected element into the text in its dead letter. The
+    /// default is the element's row as JSON, which is not available if `to_batch` fails for the
+    /// element.
     pub fn show_with(mut self, show: impl Fn(&T) -> String + Send + Sync + 'static) -> Self {
         self.format.show = Some(Arc::new(show));
         self

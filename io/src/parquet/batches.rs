@@ -12,8 +12,12 @@ use super::scan::{ParquetBatch, RowGroups, Scan, SplitReader};
 
 type Convert<B> = Arc<dyn Fn(ParquetBatch) -> Result<B> + Send + Sync>;
 
-/// A bounded source that reads Parquet files by column. Each element refers to one row of a batch
-/// of type `B`, which a function makes from a [`ParquetBatch`].
+/// A bounded source that reads Parquet files by column. It decodes consecutive rows as a
+/// [`ParquetBatch`], and the caller's `convert` function turns that into a batch of type `B`. Each
+/// element is a reference to one row of such a batch.
+///
+/// A partition folder, which is named `field=value`, adds a column. These Parquet types are read as
+/// the following Arrow types:
 ///
 /// | Parquet | Arrow |
 /// | --- | --- |
@@ -51,7 +55,8 @@ impl<B> ParquetBatches<B> {
         self
     }
 
-    /// Opens only the files whose `field=value` folders pass a test. A null value is `None`.
+    /// Opens only the files for which `filter` returns true, given the fields and values of the
+    /// file's `field=value` folders. A null value is `None`.
     pub fn partition_filter(
         mut self,
         filter: impl Fn(&[(String, Option<String>)]) -> bool + Send + Sync + 'static,
@@ -60,8 +65,8 @@ impl<B> ParquetBatches<B> {
         self
     }
 
-    /// Returns the names of the columns that the first file holds itself, as opposed to those of its
-    /// folders, or `None` if no file passes the partition filter.
+    /// Returns the names of the columns that the first file holds itself, without those that its
+    /// `field=value` folders add, or `None` if no file passes the partition filter.
     pub fn stored_columns(&self) -> Result<Option<Vec<String>>> {
         self.scan.stored_columns()
     }
@@ -122,11 +127,11 @@ impl<B> std::fmt::Debug for ParquetBatches<B> {
     }
 }
 
-/// The reader of one split.
+/// The reader of one split, which is a range of one file's row groups.
 struct BatchReader<B> {
     split: SplitReader,
     convert: Convert<B>,
-    /// The rows of the last batch that have not been given out.
+    /// The rows of the last batch that have not been emitted.
     unread: std::vec::IntoIter<RowRef<B>>,
 }
 

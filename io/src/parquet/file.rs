@@ -23,7 +23,8 @@ use crate::files::stored::{self, Seekable};
 /// How many rows are decoded at a time.
 const ROWS_PER_BATCH: usize = 8192;
 
-/// How many of a file's last bytes its fingerprint covers. Those bytes describe the file's columns.
+/// How many of a file's last bytes its fingerprint covers. A Parquet file ends with its footer,
+/// which describes the file's columns.
 const FOOTER_BYTES: u64 = 64 << 10;
 
 /// A file's size and a checksum of its last bytes, which show whether the file has changed.
@@ -126,8 +127,8 @@ pub(super) fn decode<R, E: std::fmt::Display>(
     }
 }
 
-/// An open file whose clones each have their own position. Reading continues from the original file
-/// even if another file is renamed to its path.
+/// An open file whose clones each have their own position. The file stays open, so reading is not
+/// affected if another file is renamed to the same path.
 #[derive(Clone)]
 struct SharedFile {
     file: Arc<Mutex<Box<dyn Seekable>>>,

@@ -1,7 +1,8 @@
 //! The form in which rows wait to become a Parquet file.
 //!
 //! A Parquet file cannot be appended to, so its rows are first *staged*: appended to a hidden file
-//! as *frames*. A frame is a length of eight bytes, followed by an Arrow IPC stream of one batch.
+//! as *frames*. A frame is its content's length, as a little-endian `u64`, followed by the content:
+//! an Arrow IPC stream of one record batch.
 
 use std::io;
 
@@ -12,7 +13,8 @@ use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
 use arrow_schema::ArrowError;
 use panewise_sdk::{Error, Result};
 
-/// The bit of a frame's length that marks an Arrow stream. Version 0.1.0 did not set it.
+/// The bit of a frame's length that marks an Arrow stream. Panewise 0.1.0 wrote frames in another
+/// format, and did not set this bit.
 const IS_ARROW: u64 = 1 << 63;
 
 /// Appends a batch as one frame.
@@ -36,7 +38,7 @@ pub(super) fn append(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
 /// The content of a frame.
 pub(super) enum Frame<'a> {
     Arrow(Box<StreamReader<&'a [u8]>>),
-    /// A frame that version 0.1.0 has staged.
+    /// A frame in the format of Panewise 0.1.0, which `old_frames` reads.
     Old(&'a [u8]),
 }
 

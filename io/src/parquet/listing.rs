@@ -23,7 +23,8 @@ fn all_under(folder: &Path) -> PathBuf {
     Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join("**")
 }
 
-/// Returns whether a path names a folder. In an object store, any name that no file has may be one.
+/// Returns whether a path names a folder. In an object store, any path without wildcards at which
+/// no object exists is taken to be a folder.
 fn is_folder(path: &Path) -> bool {
     if !stored::is_remote(path) {
         return path.is_dir();
@@ -63,20 +64,23 @@ pub(super) fn would_read(input: &str, output: &OutputFiles) -> bool {
     path.is_dir() && !is_hidden && crate::would_read(&path.join("**").to_string_lossy(), output)
 }
 
-/// Returns the names in `path` and in `file` without a leading `.`, which matching may drop.
+/// Returns the components of a path, without the `.` of a leading `./`, which glob matching may
+/// drop.
 fn names(path: &Path) -> Vec<&OsStr> {
     path.iter().filter(|name| *name != ".").collect()
 }
 
-/// Returns the position of the first name in `path` that has a wildcard, unless `file` has that
-/// very name there.
+/// Returns the index of the first component of `path` that has a wildcard. A component that is
+/// identical in `file` is a literal name, and does not count.
 fn first_wildcard(path: &[&OsStr], file: &[&OsStr]) -> Option<usize> {
     let mut pairs = path.iter().zip(file);
     pairs.position(|(part, name)| part != name && stored::is_pattern(Path::new(part)))
 }
 
-/// Returns whether a file is left out because of a name that starts with `_` or `.`, which `path`
-/// does not spell out. A partition's field may start with `_`.
+/// Returns whether a file is left out because its name, or a folder's name, starts with `_` or `.`.
+/// A name is allowed if `path` contains it literally, or if it matches a component of `path` that
+/// itself starts with `_` or `.`, such as `_*.parquet`. A partition folder such as `_day=1` is
+/// allowed too.
 pub(super) fn is_ignored(path: &Path, file: &Path) -> bool {
     let (path, file) = (names(path), names(file));
     let start = first_wildcard(&path, &file).unwrap_or(path.len());

@@ -6,7 +6,7 @@
 //! | Numbers, `bool`, `String`, an enum without fields | The same numbers and booleans, and text |
 //! | `Option`, `Vec`, a map, a struct or tuple | Null, a list, a map, a group. `Vec<u8>` is binary |
 //! | `Timestamp` and similar types | A timestamp, written in microseconds. Any unit, and a date, can be read |
-//! | `String`, or a type that is stored as one | A decimal of up to 38 digits, which [`decimal`](crate::Files::decimal) writes |
+//! | `String`, or a type that serializes as a string | A decimal of up to 38 digits, which [`decimal`](crate::Files::decimal) writes |
 //!
 //! ```no_run
 //! use panewise::io::parquet::{ParquetSink, ParquetSource};

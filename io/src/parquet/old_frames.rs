@@ -1,5 +1,9 @@
-//! Reads the frames that version 0.1.0 has staged. Such a frame holds Parquet's own levels and
-//! values for each column, so it is written as a small Parquet file in memory and read back.
+//! Reads frames in the format of Panewise 0.1.0, which a job finds when it restores a checkpoint of
+//! that version. A *frame* is a group of rows that a Parquet sink has *staged*: appended to a
+//! hidden file, to be converted to Parquet later.
+//!
+//! An old frame holds Parquet's definition levels, repetition levels and values for each column. To
+//! decode it, the frame is written as a small Parquet file in memory and read back.
 
 use std::sync::Arc;
 

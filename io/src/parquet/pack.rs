@@ -1,4 +1,9 @@
-//! *Packs* staged [frames](super::frames), which converts them to one Parquet file.
+//! Converts staged rows to one Parquet file, which is called *packing*.
+//!
+//! A Parquet file cannot be appended to, so a sink first *stages* its rows: it appends them to a
+//! hidden file as [frames](super::frames), each of which holds one Arrow record batch. If the
+//! schema is not known in advance, a first pass over the frames, called the *survey*, collects
+//! their columns.
 
 use std::io;
 use std::sync::Arc;
@@ -24,8 +29,9 @@ const ROW_GROUP_BYTES: usize = 64 << 20;
 /// A schema that is known before any row is.
 #[derive(Clone)]
 pub(super) struct FixedSchema {
-    /// The schema as it was stated or derived.
+    /// The schema as the user gave it, or as it was derived from the Rust type.
     given: TypePtr,
+    /// The same schema, with the physical types that the Arrow writer uses for decimals.
     written: TypePtr,
     pub(super) arrow: SchemaRef,
     /// A checksum of the schema's text, which checkpoints store with staged rows, so that a resumed
@@ -34,7 +40,7 @@ pub(super) struct FixedSchema {
 }
 
 impl FixedSchema {
-    /// Parses a schema in Parquet's own notation.
+    /// Parses a schema in Parquet's own notation, such as `message row { required int64 id; }`.
     pub(super) fn parse(message: &str) -> Result<Self, String> {
         let root = parquet::schema::parser::parse_message_type(message);
         Self::new(root.map_err(|error| error.to_string())?)
@@ -79,7 +85,7 @@ struct Output {
     surveyed: Option<Fields>,
     /// The columns of a file that has neither a fixed schema nor rows.
     fields_if_empty: Fields,
-    /// The writer and its schema, from the first row on.
+    /// The writer and its schema, or `None` until the first batch is written.
     writer: Option<(ArrowWriter<Vec<u8>>, SchemaRef)>,
 }
 
@@ -104,7 +110,7 @@ impl Packer {
     }
 }
 
-/// Returns the error for rows that no derived schema can hold.
+/// Returns the error for rows that cannot be written with one common schema.
 fn no_schema(cause: impl std::fmt::Display) -> io::Error {
     let error = Error::failed(format_args!("cannot write the rows as Parquet: {cause}"))
         .help("state the type of each column with `schema`, or convert the values to one type");

@@ -1,6 +1,9 @@
 //! What the Parquet sources share: dividing files into splits, and reading a split as Arrow record
 //! batches. A *split*, which is the part of the input that one reader reads, is a range of one
 //! file's row groups.
+//!
+//! A *partition folder* is named `field=value`, and adds a text column to the rows of the files
+//! under it.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -33,6 +36,7 @@ pub struct ParquetBatch {
 #[allow(unreachable_pub)]
 pub struct RowGroups {
     path: PathBuf,
+    /// The file's size and a checksum of its last bytes, to detect that the file has changed.
     stamp: Fingerprint,
     groups: Range<usize>,
     /// How many rows of the first row group have been read.
@@ -56,7 +60,7 @@ pub(super) type PartitionFilter = Arc<dyn Fn(&[Partition]) -> bool + Send + Sync
 /// The files that a source reads.
 #[derive(Clone)]
 pub(super) struct Scan {
-    /// A file, a folder or a pattern.
+    /// A file, a folder or a glob pattern.
     pub(super) path: PathBuf,
     pub(super) partition_filter: Option<PartitionFilter>,
 }
@@ -120,7 +124,8 @@ impl Scan {
         }))
     }
 
-    /// Returns a file's columns followed by those of its folders, and the values of the latter.
+    /// Returns a schema of the file's columns followed by its partition folders' columns, and the
+    /// value of each partition column.
     fn columns(&self, path: &Path, file: &ParquetFile) -> (Schema, Vec<Option<String>>) {
         let mut fields = file.schema().fields().to_vec();
         let mut values = Vec::new();
@@ -156,8 +161,9 @@ impl Scan {
     }
 
     /// Fails unless the path names the same, unchanged files as when the checkpoint was taken. The
-    /// splits of files that the filter now leaves out are ended. A checkpoint of version 0.1.0 may
-    /// list files whose names are now ignored, and those are still read.
+    /// splits of files that the partition filter now leaves out are marked as done. A checkpoint of
+    /// Panewise 0.1.0 may list files that are now ignored because a name starts with `_` or `.`.
+    /// Those files are still read.
     pub(super) fn resume(
         &self,
         splits: &mut [Position<RowGroups>],
@@ -180,8 +186,9 @@ impl Scan {
         }
     }
 
-    /// Opens a split. `select` is given all the columns and the number of those that are in the
-    /// file itself, and returns whether to read each column.
+    /// Opens a split. `select` is given the schema, including the partition folders' columns, and
+    /// the number of leading columns that are in the file itself, and returns whether to read each
+    /// column.
     pub(super) fn open(
         &self,
         rest: RowGroups,
@@ -243,14 +250,15 @@ pub(super) struct SplitReader {
     schema: SchemaRef,
     /// The indexes of the file's columns that are read.
     file_columns: Vec<usize>,
-    /// The values of the folders' columns that are read.
+    /// The values of the partition folders' columns that are read.
     partitions: Vec<Option<String>>,
     group_sizes: Vec<u64>,
     /// The number of rows of the file before the current row group.
     group_start: u64,
     /// The decoder of the current row group, once it is needed.
     decoder: Option<ParquetRecordBatchReader>,
-    /// The position after the last batch. It stays in that batch's row group until the next batch.
+    /// The position after the last batch. It moves to the next row group only when the next batch
+    /// is requested, so that `rest` can subtract the rows that have not been emitted.
     decoded: RowGroups,
 }
 

@@ -14,8 +14,8 @@ use super::scan::{ParquetBatch, RowGroups, Scan, SplitReader};
 use crate::fields::RequestedFields;
 
 /// A bounded source of the rows of Parquet files. A struct's fields are found by name, in any
-/// letter case, and other columns are not read. A folder named `field=value` is a column too,
-/// except for a tuple.
+/// letter case, and other columns are not read. A partition folder, which is named `field=value`,
+/// adds a column too, unless `T` is a tuple.
 #[derive(Debug)]
 #[must_use = "pass it to `read`"]
 pub struct ParquetSource<T> {
@@ -74,11 +74,11 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
     }
 }
 
-/// The reader of one split.
+/// The reader of one split, which is a range of one file's row groups.
 struct RowReader {
     split: SplitReader,
     batch: Option<ParquetBatch>,
-    /// How many rows at the end of the batch have not been given out.
+    /// How many rows at the end of the batch have not been emitted.
     unread: usize,
 }
 
@@ -97,8 +97,8 @@ impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
         for row in (count - self.unread..count).take(chunk.room()) {
             match decoder.decode(row) {
                 Ok(record) => chunk.push(record),
-                // The row becomes a dead letter, or fails the job if the pipeline does not set such
-                // rows aside.
+                // The row becomes a dead letter, or fails the job if the pipeline does not accept
+                // dead letters from this source.
                 Err(RowError::BadValue { column, cause }) => chunk.reject(Reject {
                     input: format!("{path}, row {}", batch.first_row + row as u64 + 1),
                     line: None,

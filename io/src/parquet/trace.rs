@@ -1,8 +1,9 @@
-//! Derives a record type's schema by deserializing one made-up value, and noting what the type asks
-//! for. This process is called a *trace*.
+//! Derives a Parquet schema from a Rust type by deserializing one made-up value, and recording
+//! which `deserialize_*` methods the type calls. This process is called a *trace*.
 //!
-//! If a type asks for text and rejects the empty string, the trace is repeated with the text of a
-//! time and then with the text of a number. A type that accepts the time gets a timestamp column.
+//! If a Rust type asks for text and rejects the empty string, the trace is repeated with the text
+//! of a time and then with the text of a number. A type that accepts the time gets a timestamp
+//! column.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -37,7 +38,7 @@ pub(super) struct DecimalType {
     pub(super) scale: u8,
 }
 
-/// The columns that are written as decimals, by their paths.
+/// The columns that are written as decimals, keyed by paths such as `order.price`.
 pub(super) type Decimals = BTreeMap<String, DecimalType>;
 
 /// The state of a trace, which is kept when the trace is repeated.
@@ -48,7 +49,7 @@ struct Trace {
     /// The column that has just rejected its text.
     rejected_by: Option<String>,
     decimals: Decimals,
-    /// The entries of `decimals` whose paths the trace has not met yet.
+    /// The entries of `decimals` whose paths have not matched a column yet.
     unused_decimals: Decimals,
     /// The current nesting depth.
     depth: usize,
@@ -100,7 +101,7 @@ pub(super) fn schema<T: DeserializeOwned>(decimals: &Decimals) -> Result<Type, S
 /// A deserializer that makes up one value, and records the value's Parquet type.
 struct Probe<'a> {
     trace: &'a mut Trace,
-    /// The list that the value's type is added to.
+    /// The list that the value's Parquet type is added to.
     fields: &'a mut Vec<Arc<Type>>,
     name: &'a str,
     /// The names of the struct fields that lead to the value, joined by dots.
@@ -167,8 +168,8 @@ impl Probe<'_> {
     }
 
     /// Traces the children of a value, which have these names, and returns the made-up value and
-    /// the children's types. `is_named` is set for a struct or a tuple, whose children's names
-    /// extend the path.
+    /// the children's Parquet types. `is_named` is set for a struct or a tuple, whose children's
+    /// names extend the path.
     fn children<R>(
         &mut self,
         names: &[&str],
@@ -383,7 +384,7 @@ impl<'de> Deserializer<'de> for Probe<'_> {
 /// Access to the made-up children of a struct, tuple, list or map.
 struct Children<'a> {
     trace: &'a mut Trace,
-    /// The types of the children traced so far.
+    /// The Parquet types of the children traced so far.
     fields: Vec<Arc<Type>>,
     /// The names of the remaining children.
     names: &'a [&'a str],

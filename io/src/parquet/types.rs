@@ -19,8 +19,8 @@ pub(super) const UUID: &str = "arrow.uuid";
 /// The name of Arrow's extension type for text that holds JSON.
 pub(super) const JSON: &str = "arrow.json";
 
-/// Returns the Arrow schema in which a file's rows are read. It depends only on the Parquet schema,
-/// and not on any Arrow schema that the file's writer has stored.
+/// Returns the Arrow schema in which a file's rows are read. The result depends only on the Parquet
+/// schema, and not on any Arrow schema that the file's writer has stored.
 pub(super) fn to_arrow(schema: &SchemaDescriptor) -> Result<Schema> {
     let columns = schema.columns();
     if columns
@@ -68,7 +68,8 @@ pub(super) fn with_extension(mut field: Field, name: &str) -> Field {
     field
 }
 
-/// Replaces each field that is not a struct, a list or a map, in the order of Parquet's columns.
+/// Replaces each leaf field (one that is not a struct, a list or a map) with the result of
+/// `convert`. The leaves are visited in the order of Parquet's columns.
 pub(super) fn map_arrow_leaves(
     field: &Field,
     convert: &mut impl FnMut(&Field) -> Field,
@@ -137,8 +138,9 @@ pub(super) fn from_arrow(schema: &Schema) -> Result<TypePtr> {
     })
 }
 
-/// Returns a schema with the same logical types that the `parquet` crate's Arrow writer can write.
-/// That writer chooses the number of bytes in a decimal itself.
+/// Converts a schema to one that the `parquet` crate's Arrow writer can write, and keeps its
+/// logical types. That writer chooses the number of bytes in a decimal itself, so decimals that are
+/// stored as bytes get the writer's physical type. Fails for `INT96` and `INTERVAL` columns.
 pub(super) fn writable(root: &Type) -> Result<TypePtr> {
     map_parquet_leaves(root, &mut |leaf| {
         let info = leaf.get_basic_info();
@@ -165,7 +167,7 @@ pub(super) fn writable(root: &Type) -> Result<TypePtr> {
     })
 }
 
-/// Replaces each column of a Parquet type, in order.
+/// Replaces each primitive column of a Parquet type with the result of `convert`, in order.
 fn map_parquet_leaves(
     node: &Type,
     convert: &mut impl FnMut(&Type) -> Result<Type>,

@@ -21,7 +21,7 @@ pub type ParquetSink<T> = Files<ParquetFormat, T>;
 #[derive(Clone, Default)]
 pub struct ParquetFormat {
     decimals: Decimals,
-    /// The schema that [`Files::schema`] has stated.
+    /// The schema that the user has set with [`Files::schema`].
     stated: Option<String>,
     /// The schema, or the reason why there is none. It is resolved on first use.
     schema: Arc<OnceLock<Result<FixedSchema, String>>>,
@@ -38,7 +38,7 @@ impl<T> Files<ParquetFormat, T> {
         self
     }
 
-    /// States the schema in Parquet's own notation, such as `message row { required int32 day
+    /// Sets the schema, in Parquet's own notation, such as `message row { required int32 day
     /// (DATE); }`. Use this for a record type from which no schema can be derived.
     pub fn schema(mut self, message: impl Into<String>) -> Self {
         self.format.stated = Some(message.into());
@@ -47,7 +47,7 @@ impl<T> Files<ParquetFormat, T> {
 }
 
 impl ParquetFormat {
-    /// Returns the stated schema, or else the schema derived from `T`.
+    /// Returns the schema that the user has set, or else the schema derived from `T`.
     fn resolve_schema<T: DeserializeOwned>(&self) -> Result<&FixedSchema> {
         let schema = self.schema.get_or_init(|| match &self.stated {
             Some(message) => FixedSchema::parse(message),

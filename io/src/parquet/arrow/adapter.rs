@@ -1,6 +1,7 @@
-//! The adapters that stand between `serde_arrow` and a serde type. They match names in any letter
-//! case, give decimals and times in the form that a field asks for, and note the column of a value
-//! that does not fit.
+//! Adapters that wrap the deserializer of `serde_arrow` when an Arrow row is read into a Rust type.
+//! They match column names to struct fields in any letter case, convert decimals and times to the
+//! form that the Rust field asks for (text or a number), and record the column of a value that does
+//! not fit.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -22,7 +23,8 @@ use super::{is_uuid, key_and_value};
 #[derive(Clone, Copy)]
 pub(super) struct Column<'a> {
     pub(super) field: &'a Field,
-    /// The names that lead to the column that has caused an error, from the innermost.
+    /// The names of the column that has caused an error and of the structs that contain it,
+    /// innermost first.
     pub(super) error_path: &'a RefCell<Vec<String>>,
 }
 
@@ -33,14 +35,15 @@ impl<'a> Column<'a> {
     }
 }
 
-/// A deserializer, a seed, or the access to a list's elements, together with its column.
+/// A serde `Deserializer`, `DeserializeSeed` or `SeqAccess`, together with the column that it
+/// reads.
 pub(super) struct Adapter<'a, T> {
     pub(super) inner: T,
     pub(super) column: Column<'a>,
 }
 
-/// The form that a serde type has asked for. This matters where a value has several forms, as a
-/// decimal does.
+/// The form that a serde type has asked for. This matters where a value has several forms. For
+/// example, a decimal can be read as text, an integer or a float.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
     Any,
@@ -218,7 +221,8 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Converter<'_, V> {
         }
     }
 
-    /// Passes on text or a decimal, as a number or a boolean if one is wanted and the text is one.
+    /// Passes on text, or a decimal, which `serde_arrow` gives as text. If a number or a boolean is
+    /// wanted and the text parses as such, the parsed value is passed on instead.
     fn visit_str<E: Error>(self, text: &str) -> Result<V::Value, E> {
         let visitor = self.visitor;
         match self.wanted {

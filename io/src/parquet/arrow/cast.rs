@@ -1,4 +1,5 @@
-//! Converts record batches to another schema. A value is kept, or the conversion fails.
+//! Converts record batches to another schema. The conversion fails with a `Misfit` if a value does
+//! not fit its new column, or needs more rounding than `Rounding` allows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,12 +19,14 @@ use super::scalar::scalars;
 use super::{Misfit, RowDecoder, key_and_value, serialize};
 use crate::Locale;
 
-/// The key of a text field's metadata that holds the JSON of its [`Locale`].
+/// The key of a text field's metadata that holds a [`Locale`] as JSON. The locale says how the
+/// field's text writes numbers and times, such as with a decimal comma.
 const LOCALE_KEY: &str = "panewise:locale";
 
-/// Converts a batch to a schema whose text and binary columns are views. Columns are matched by
-/// name, and a column that the batch lacks is null. The result holds no bytes of other rows, which
-/// a slice of an array may.
+/// Converts a batch to a schema whose text and binary columns are `Utf8View` and `BinaryView`.
+/// Columns are matched by name, and a column that the batch lacks is null. If the batch is a slice
+/// of a larger one, the result's text and binary columns keep no bytes of the rows outside the
+/// slice.
 pub fn cast_batch(
     batch: &RecordBatch,
     schema: &SchemaRef,
@@ -63,7 +66,7 @@ impl Caster {
         outer: Option<&NullBuffer>,
     ) -> Result<ArrayRef, Misfit> {
         let nulls = NullBuffer::union(array.logical_nulls().as_ref(), outer);
-        // A required list or map without a value is empty.
+        // If the target list or map is not nullable, a null becomes an empty list or map.
         let list_nulls = nulls.clone().filter(|_| to.is_nullable());
         let converted: ArrayRef = match (array.data_type(), to.data_type()) {
             // Only a column that has no values, or only structs without fields, has this type.
@@ -150,7 +153,7 @@ impl Caster {
         new_map(to, offsets, keys, values, nulls)
     }
 
-    /// Makes an entry of each field that is not null.
+    /// Converts structs to maps, with one entry for each field that is not null.
     fn struct_to_map(
         &self,
         rows: &StructArray,
@@ -264,7 +267,8 @@ fn new_map(
     Ok(Arc::new(map.map_err(Misfit::of_library)?))
 }
 
-/// Converts between shapes that differ, such as a list and a tuple, as for a serde type.
+/// Converts between types of different structure, such as from a list to a struct. Each value is
+/// deserialized, and then serialized to the target type by the rules for Rust values.
 fn through_serde(
     array: &dyn Array,
     from: &Field,
@@ -281,7 +285,7 @@ fn through_serde(
     serialize::to_array(values, &to.clone().with_nullable(true))
 }
 
-/// Builds an array from cells that have been fitted to its type.
+/// Builds an array from cells that `Fitter` has converted to the array's type.
 fn build(cells: &[Cell<'_>], data_type: &DataType) -> Result<ArrayRef, Misfit> {
     /// Iterates over the contents of the cells, which are null unless they are of this variant.
     macro_rules! contents {

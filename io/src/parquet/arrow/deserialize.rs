@@ -12,7 +12,8 @@ use super::adapter::{Adapter, Column};
 use super::dotted;
 use crate::fields::RequestedFields;
 
-/// Returns whether a `T` is read from each column. Fails if a field is a misspelling of a column.
+/// Returns, for each column, whether deserializing a `T` uses it. Fails if a field of `T` has no
+/// column, and its name looks like a typo for a column that no field reads.
 pub fn columns_read_by<T: DeserializeOwned>(schema: &Schema) -> Result<Vec<bool>> {
     let names: Vec<&str> = schema
         .fields()
@@ -41,7 +42,7 @@ pub enum RowError {
         /// Why the value does not fit.
         cause: String,
     },
-    /// The type needs a field for which there is no column.
+    /// The Rust type has a required field for which there is no column.
     #[error("it has no column `{0}`")]
     MissingColumn(String),
 }
@@ -49,7 +50,7 @@ pub enum RowError {
 /// Reads single rows of a batch.
 pub struct RowDecoder<'a> {
     rows: serde_arrow::Deserializer<'a>,
-    /// The type of a whole row.
+    /// The Arrow type of a whole row, which is a struct of the batch's columns.
     row: Field,
 }
 
@@ -64,8 +65,8 @@ impl<'a> RowDecoder<'a> {
         Ok(Self { rows, row })
     }
 
-    /// Returns the batch with its top-level instants in UTC, the only zone that [`new`](Self::new)
-    /// accepts.
+    /// Returns the batch with the zone of each top-level timestamp column that has one set to UTC,
+    /// the only zone that [`new`](Self::new) accepts.
     pub fn in_utc(batch: &RecordBatch) -> Result<RecordBatch> {
         let (schema, mut columns, _) = batch.clone().into_parts();
         if columns.is_empty() {

@@ -1,4 +1,8 @@
 //! Converts one value to the type of a column, or says why the value does not fit.
+//!
+//! An *instant* is a timestamp with a time zone, and a *local time* is a timestamp without one. A
+//! *fraction* is a number that is not whole. A decimal's *scale* is its number of digits after the
+//! point.
 
 use std::borrow::Cow;
 use std::fmt::LowerExp;
@@ -30,10 +34,11 @@ const NEAREST_FLOAT_KEY: &str = "panewise:nearest_float";
 /// Which roundings a conversion may make.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
-    /// Every value is kept exactly.
+    /// A value that would be rounded is an error, unless the column has `NEAREST_FLOAT_KEY`.
     Never,
-    /// The user has chosen the column's type, so a fraction may become the nearest float, and a time
-    /// may lose what is finer than a microsecond, as it does in a `Timestamp`.
+    /// The user has chosen the column's type, so a fraction may become the nearest float, and a
+    /// time may lose its digits below a microsecond, which is the precision of Panewise's
+    /// `Timestamp`.
     Usual,
 }
 
@@ -48,13 +53,15 @@ pub(super) enum Cell<'a> {
     Bytes(Cow<'a, [u8]>),
 }
 
-/// The rest of a sentence that starts with the value that does not fit.
+/// The reason why a value does not fit, such as "is out of range". In a message it follows the
+/// value.
 type Cause = Cow<'static, str>;
 
 /// Converts values to the type of one column.
 pub(super) struct Fitter<'a> {
     pub(super) column: &'a Field,
-    /// How text writes numbers and times.
+    /// The conventions for parsing text: the decimal separator, the order of day and month, and the
+    /// time zone.
     pub(super) locale: Locale,
     pub(super) rounding: Rounding,
 }
@@ -82,8 +89,8 @@ impl Fitter<'_> {
             (DataType::BinaryView, Scalar::Text("")) if self.column.is_nullable() => {
                 return Ok(Cell::Null);
             }
-            // Other text than that of bytes is stored as it is, because older writers use binary
-            // columns for text.
+            // Text of the form `\x` and hex digits is decoded to bytes. Any other text is stored as
+            // it is, because older Parquet writers use binary columns for text.
             (DataType::BinaryView, Scalar::Text(text)) => {
                 let bytes = text
                     .strip_prefix("\\x")
@@ -130,7 +137,8 @@ impl Fitter<'_> {
         Ok(Cell::Integer(integer.ok_or(OUT_OF_RANGE)?))
     }
 
-    /// Returns a number's text with a decimal point, whatever the locale.
+    /// Rewrites a number such as `1.234,50` as `1234.50` if the locale has a decimal comma.
+    /// Otherwise returns the text unchanged.
     fn plain<'v>(&self, text: &'v str) -> Result<Cow<'v, str>, Cause> {
         if !self.locale.decimal_comma {
             return Ok(text.into());
@@ -139,7 +147,8 @@ impl Fitter<'_> {
         Ok(plain.ok_or("is not a number under `decimal_comma`")?.into())
     }
 
-    /// Returns the digits of a number at a scale.
+    /// Returns a number times 10 to the power of `scale`, such as 150 for 1.5 at the scale 2. Fails
+    /// if the result is not whole.
     fn digits(&self, value: Scalar<'_>, scale: i32) -> Result<i128, Cause> {
         let number = match value {
             Scalar::Number(number) => Some(number),
@@ -161,8 +170,9 @@ impl Fitter<'_> {
         self.rounding == Rounding::Usual || self.column.metadata().contains_key(NEAREST_FLOAT_KEY)
     }
 
-    /// Converts a value to a float of type `F`. A whole number, which may be an identifier, is
-    /// never rounded.
+    /// Converts a value to a float of type `F`. A whole number that is given as an integer, a
+    /// decimal or text may be an identifier, so it is an error if the float would not identify it,
+    /// even where fractions may be rounded. Numbers of more than 38 digits are not checked.
     fn float<F: FromStr + LowerExp + Serialize + Into<f64> + Copy>(
         &self,
         value: Scalar<'_>,
@@ -224,6 +234,7 @@ impl Fitter<'_> {
     /// Parses a time to nanoseconds since the Unix epoch. The locale's zone applies only to an
     /// instant, because a date or a local time is stored as it is written.
     fn parse_time(&self, text: &str, is_instant: bool) -> Result<i128, Cause> {
+        // A `Spelling` holds the order of day and month, and the zone of a time that names none.
         let spelling = Spelling {
             zone: self.locale.times.zone.filter(|_| is_instant),
             ..self.locale.times
@@ -247,7 +258,8 @@ impl Fitter<'_> {
             Scalar::Timestamp(nanos, Some(zone)) => (nanos + offset_nanos(zone, nanos)?, false),
             Scalar::Text(text) => {
                 let nanos = self.parse_time(text, false)?;
-                // An offset can put the time on another day than the one that is written.
+                // A UTC offset in the text can put the time, in UTC, on another day than the date
+                // in the text.
                 let written = text.split(['T', ' ']).next().unwrap_or(text);
                 let is_other_day = written.len() < text.len()
                     && self.parse_time(written, false).is_ok_and(|midnight| {
@@ -264,7 +276,7 @@ impl Fitter<'_> {
         Ok(nanos.div_euclid(NANOS_PER_DAY))
     }
 
-    /// Returns the units since midnight. A number is taken as that count.
+    /// Returns the time since midnight, counted in `unit`. A number is taken as that count.
     fn time_of_day(&self, value: Scalar<'_>, unit: TimeUnit) -> Result<i128, Cause> {
         let nanos = match value {
             Scalar::Number(_) => return self.digits(value, 0),
@@ -279,7 +291,7 @@ impl Fitter<'_> {
         self.in_units(nanos, unit)
     }
 
-    /// Returns the units since the Unix epoch. A number is taken as that count.
+    /// Returns the time since the Unix epoch, counted in `unit`. A number is taken as that count.
     fn timestamp(
         &self,
         value: Scalar<'_>,
@@ -308,8 +320,9 @@ impl Fitter<'_> {
     }
 }
 
-/// Returns whether a number is the shortest decimal that identifies a float. If two are equally
-/// near, the standard library prints the greater and `serde_json` prints the even one.
+/// Returns whether a number is the shortest decimal that identifies a float. If two such decimals
+/// are equally near to the float, the standard library prints the greater and `serde_json` prints
+/// the one with an even last digit, so both are accepted.
 fn is_shortest_text(number: Decimal, float: impl LowerExp + Serialize + Copy) -> bool {
     let spells = |shortest: Option<Decimal>| shortest.is_some_and(|text| text.equals(number));
     spells(Decimal::of_float(float))

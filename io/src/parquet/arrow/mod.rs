@@ -1,5 +1,5 @@
-//! Conversions between Arrow's types, and between Arrow and serde types. Parquet files and tables
-//! share them.
+//! Conversions between Arrow's types, and between Arrow and serde types. The Parquet connector, the
+//! table API (`sdk/table`) and YAML pipelines (`sdk/jobs`) use these conversions.
 
 mod adapter;
 mod cast;
@@ -22,8 +22,8 @@ pub(super) use widen::{stored_form, widen};
 
 use super::{trace, types};
 
-/// Returns the Arrow schema of a serde type, which is the schema in which a Parquet file of that
-/// type is read.
+/// Returns the Arrow schema of a serde type. It is the schema that results from writing values of
+/// `T` to a Parquet file and reading the file back.
 pub fn schema_of<T: DeserializeOwned>() -> Result<Schema> {
     let schema = trace::schema::<T>(&trace::Decimals::new()).and_then(|root| {
         let descriptor = parquet::schema::types::SchemaDescriptor::new(root.into());
@@ -42,7 +42,7 @@ pub fn schema_of<T: DeserializeOwned>() -> Result<Schema> {
 /// The reason why a value cannot be stored in a column.
 #[derive(Debug)]
 pub struct Misfit {
-    /// The names that lead to the column, from the innermost.
+    /// The names of the column and of the structs that contain it, innermost first.
     path: Vec<String>,
     /// The rest of a sentence that starts with the column's name.
     cause: String,
@@ -65,6 +65,7 @@ impl Misfit {
         Self::new("has no column in the schema").within(name)
     }
 
+    /// Wraps an error from another crate, such as `arrow` or `serde_arrow`.
     fn of_library(error: impl std::fmt::Display) -> Self {
         Self::new(format!("cannot be converted: {error}"))
     }
@@ -124,8 +125,9 @@ fn key_and_value(entry: &Field) -> Option<(&Field, &Field)> {
     }
 }
 
-/// Converts a batch to a schema, and fails if a value would be rounded. A fraction may become the
-/// nearest float only if its field has the metadata key `panewise:nearest_float`.
+/// Converts a batch to a schema, and fails if a value would be rounded. As an exception, a number
+/// with a fractional part is rounded to the nearest float if its field in `schema` has the metadata
+/// key `panewise:nearest_float`.
 pub fn cast(batch: &arrow_array::RecordBatch, schema: Schema) -> Result<arrow_array::RecordBatch> {
     cast_batch(batch, &schema.into(), Rounding::Never).map_err(|misfit| {
         Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))

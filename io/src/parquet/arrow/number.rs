@@ -1,4 +1,5 @@
-//! Exact decimal numbers of up to 38 digits, through which one type of number becomes another.
+//! Exact decimal numbers of up to 38 digits. They are the intermediate form in conversions between
+//! numeric column types.
 
 use std::fmt;
 
@@ -42,7 +43,8 @@ impl Decimal {
         })
     }
 
-    /// Returns the number that a float's shortest text spells, or `None` if it is not finite.
+    /// Returns the shortest decimal that parses back to the same float, or `None` if the float is
+    /// not finite.
     pub(super) fn of_float(float: impl fmt::LowerExp) -> Option<Self> {
         Self::parse(&format!("{float:e}"))
     }

@@ -1,4 +1,4 @@
-//! Single values of Arrow arrays, and their standard text.
+//! Single values of Arrow arrays, and their conversion to text.
 
 use std::borrow::Cow;
 
@@ -13,7 +13,7 @@ use super::number::Decimal;
 pub(super) const NANOS_PER_SECOND: i128 = 1_000_000_000;
 pub(super) const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
 
-/// A value that is not null and has no parts.
+/// A value that is not null, and is not a list, a map or a struct.
 #[derive(Clone, Copy)]
 pub(super) enum Scalar<'a> {
     Bool(bool),
@@ -28,7 +28,8 @@ pub(super) enum Scalar<'a> {
     Date(i32),
     /// Nanoseconds since midnight.
     TimeOfDay(i128),
-    /// Nanoseconds since the Unix epoch, and the zone of an instant. A local time has no zone.
+    /// Nanoseconds since the Unix epoch, and the column's time zone, which is `None` for a local
+    /// date and time.
     Timestamp(i128, Option<&'a str>),
 }
 
@@ -46,7 +47,8 @@ impl<'a> Scalar<'a> {
         Self::Number(Decimal::integer(number.into()))
     }
 
-    /// Returns the value's standard text, or `None` for bytes and for a time that has no text.
+    /// Returns the value as text, with dates and times in ISO 8601. Returns `None` for bytes, and
+    /// for a date or time that is out of range.
     pub(super) fn text(self) -> Option<Cow<'a, str>> {
         let text = match self {
             Self::Text(text) => return Some(text.into()),
@@ -71,7 +73,7 @@ impl<'a> Scalar<'a> {
                 match DateTime::from_timestamp(seconds, rest) {
                     Some(time) if zone.is_none() => format!("{:?}", time.naive_utc()),
                     Some(time) => time.to_rfc3339_opts(SecondsFormat::AutoSi, true),
-                    // The ends of time, such as `Timestamp::MAX`, lie beyond the calendar.
+                    // Extreme values, such as `Timestamp::MAX`, are outside the range of `chrono`.
                     None => Timestamp::from_micros((nanos / 1000).try_into().ok()?).to_string(),
                 }
             }
@@ -89,7 +91,7 @@ fn seconds_and_nanos(nanos: i128) -> Option<(i64, u32)> {
     Some((seconds, nanos.rem_euclid(NANOS_PER_SECOND) as u32))
 }
 
-/// A function that returns the value in a row that is not null.
+/// A function that returns an array's value at a row index. The value must not be null.
 pub(super) type Scalars<'a> = Box<dyn Fn(usize) -> Scalar<'a> + 'a>;
 
 fn primitives<'a, T: ArrowPrimitiveType>(

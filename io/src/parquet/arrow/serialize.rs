@@ -1,7 +1,8 @@
 //! Converts values of serde types to Arrow arrays.
 //!
 //! `serde_arrow` builds the arrays. It would drop a field that has no column and round a decimal,
-//! so each value is first fitted to its column.
+//! so each value is first *fitted*: converted to its column's type, or reported as a `Misfit` if it
+//! does not fit.
 
 use std::sync::Arc;
 
@@ -40,7 +41,8 @@ fn fit(value: Value, column: &Field) -> Result<Value, Misfit> {
     match (column.data_type(), value) {
         (_, Value::Option(Some(value)) | Value::Newtype(value)) => fit(*value, column),
         (_, Value::Option(None) | Value::Unit) if column.is_nullable() => Ok(Value::Option(None)),
-        // A required list or map that serialization has skipped is empty.
+        // `Unit` stands for a field that serialization has skipped. If its column is a list or a
+        // map and is not nullable, the value is empty.
         (DataType::List(_) | DataType::Map(..), Value::Unit) => fit(Value::Seq(Vec::new()), column),
         (_, Value::Option(None) | Value::Unit) => Err(Misfit::missing()),
         (DataType::Struct(fields), Value::Map(mut entries)) => {

@@ -1,4 +1,4 @@
-//! Finds one schema that can hold the rows of batches whose columns and types differ.
+//! Finds one schema that can hold the rows of Arrow record batches whose columns and types differ.
 
 use std::sync::Arc;
 
@@ -7,8 +7,9 @@ use arrow_schema::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, TimeUnit};
 use super::{Misfit, key_and_value, type_name};
 use crate::parquet::types::{JSON, UUID, with_extension};
 
-/// Returns the fields in the one form that is stored for each kind of value. For example, all text
-/// becomes `Utf8View`. Every field is nullable, because another batch may lack it.
+/// Returns the fields in their *stored form*, in which equivalent Arrow types are replaced by the
+/// one type that the Parquet sink writes. For example, all text becomes `Utf8View`. Every field is
+/// nullable, because another batch may lack it.
 pub(in crate::parquet) fn stored_form(fields: &Fields) -> Fields {
     fields
         .iter()
@@ -37,7 +38,8 @@ fn stored_type(data_type: &DataType) -> DataType {
             ..0 => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
             _ => DataType::Decimal128(digits, scale),
         },
-        // Parquet counts no times in seconds, and stores no zone.
+        // Parquet's coarsest time unit is the millisecond. It stores only whether a timestamp is in
+        // UTC, and no other time zone.
         DataType::Time32(_) => DataType::Time32(TimeUnit::Millisecond),
         DataType::Timestamp(unit, zone) => DataType::Timestamp(
             TimeUnit::Millisecond.max(*unit),
