@@ -1,9 +1,14 @@
-//! Evaluates an expression for many rows at once, a column at a time.
+//! Evaluates an expression for many rows at once, a column at a time. An *expression* is a formula
+//! over a row's fields, such as `price * count`, in a job file (a pipeline written in YAML).
 //!
-//! Every part of the expression is evaluated for every row. If any row gives an error, the result is
-//! `None`, and the caller evaluates the rows [one at a time](super::by_row) to find out whether that
-//! error counts. A part that has no [kernel](super::kernels) for its columns applies the same
-//! function as a single row would, to each row in turn.
+//! Every part of the expression is evaluated for every row. If any row gives an error, the result
+//! is `None`, and the caller evaluates the rows [one at a time](super::by_row) to find out whether
+//! the whole expression fails. It may not, as when the error is in the branch of `? :` that the row
+//! does not take.
+//!
+//! A [kernel](super::kernels) is a loop that is specialized for one operation on whole columns. A
+//! part of the expression that has no kernel for its columns calls the single-row implementation
+//! for each row in turn.
 
 use smallvec::SmallVec;
 
@@ -18,7 +23,8 @@ use crate::value::Value;
 #[derive(Clone, Copy)]
 pub(super) struct ColumnFrame<'a> {
     rows: &'a Selection<'a>,
-    /// Whether the node is a field that may be missing, and is null if it is.
+    /// Whether a field that a row lacks gives null instead of an error, as in an argument of
+    /// `coalesce`.
     allows_missing: bool,
 }
 

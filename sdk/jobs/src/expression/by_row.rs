@@ -1,7 +1,10 @@
-//! Evaluates an expression for one row. This defines what an expression means, and which error it
-//! gives. [`by_column`](super::by_column) gets the same values faster.
+//! Evaluates an expression for one row. This module defines what an expression means, and which
+//! error it gives. [`by_column`](super::by_column) gets the same values faster.
 //!
-//! A value is *empty* if it is null or empty text.
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML). Its syntax is that of CEL, the Common Expression Language. A CEL
+//! *macro*, such as `all` or `map`, loops over a list, and has local variables. A value is *empty*
+//! if it is null or empty text.
 
 use super::EvalError;
 use super::operators::get_member;
@@ -137,8 +140,9 @@ impl<'a> Frame<'a> {
 
     /// Evaluates `&&` or `||`.
     ///
-    /// As in CEL, a deciding operand outweighs an error in any other operand. If no operand decides,
-    /// the result is the first error, or else null if any operand is empty.
+    /// As in CEL, an operand that equals `deciding_value` (false for `&&`, true for `||`) decides
+    /// the result, even if another operand gives an error. If no operand decides, the result is the
+    /// first error, or else null if any operand is empty.
     fn short_circuit(&self, operands: &[Node], deciding_value: bool) -> Result<Value, EvalError> {
         let mut first_error = None;
         let mut has_empty_operand = false;
@@ -161,9 +165,9 @@ impl<'a> Frame<'a> {
     }
 
     fn comprehension(&self, parts: &Comprehension) -> Result<Value, EvalError> {
-        // The step of `map` and `filter` appends to the accumulator, which would copy the list each
-        // time. To keep the cost linear, the accumulator stays empty during the loop, and the items
-        // are collected in `appended`.
+        // Each iteration of the macros `map` and `filter` appends to the accumulator, which would
+        // copy the list each time. To keep the cost linear, the accumulator stays empty during the
+        // loop, and the items are collected in `appended`.
         let mut accumulator = self.evaluate(&parts.initial)?;
         let builds_list = matches!(accumulator, Value::List(_));
         let mut appended = Vec::new();

@@ -1,6 +1,10 @@
 //! Compiles CEL's syntax tree into [`Node`]s, and records which fields the expression reads.
 //!
 //! A field's *path* is its name followed by the names of any nested fields.
+//!
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML). Its syntax is that of CEL, the Common Expression Language. A CEL
+//! *macro*, such as `all` or `map`, loops over a list, and has local variables.
 
 use cel::common::ast::{
     CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue, MapExpr, SelectExpr,

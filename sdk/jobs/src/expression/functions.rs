@@ -1,11 +1,14 @@
-//! The functions and unary operators that an expression can call.
+//! The functions and unary operators that an expression can call. An *expression* is a formula over
+//! a row's fields, such as `price * count`, in a job file (a pipeline written in YAML). Its syntax
+//! is that of CEL, the Common Expression Language.
 //!
 //! `a.f(b)` is the same as `f(a, b)`, so a value before a dot is a function's first argument. A
-//! function that needs a number or a time gives null for an empty value.
+//! function that needs a number or a time gives null for an empty value, except that `formatTime`
+//! gives empty text.
 //!
 //! A value is *empty* if it is null or empty text. Text carries the locale of its input. A *locale*
-//! is the way an input spells numbers and times: its decimal separator, its order of day and month,
-//! and its time zone.
+//! is an input's conventions for numbers and times: its decimal separator, its order of day and
+//! month, and its time zone.
 
 use std::fmt::Write;
 use std::ops::RangeInclusive;
@@ -27,8 +30,8 @@ type CallResult = Result<Value, String>;
 /// The implementation of a function. The caller has already checked the number of arguments.
 type Implementation = fn(&[Value]) -> CallResult;
 
-/// The functions that always give text, which tells an operator that its operand is text. `string`
-/// is not listed, because the compiler treats it as stronger evidence.
+/// The functions that always give text, so that an operator can treat their results as text and not
+/// as numbers. `string` is not listed, because it has a stronger effect, `TextHint::Explicit`.
 pub(super) const TEXT_FUNCTIONS: [&str; 6] = [
     "lowerAscii",
     "upperAscii",
@@ -78,7 +81,7 @@ const FUNCTIONS: &[Function] = &[
     function(names::NOT_STRICTLY_FALSE, 1..=1, |args| {
         Ok((args[0] != Value::Bool(false)).into())
     }),
-    // A job file's variable, `${NAME}`, is replaced with `dyn('value')`. Unlike a plain text
+    // A job file's variable, `${NAME}`, is replaced with `dyn('value')`. Unlike a bare text
     // literal, that does not make an operator treat its operands as text.
     function("dyn", 1..=1, |args| Ok(args[0].clone())),
     // Conversions and numbers.
@@ -196,11 +199,12 @@ pub(super) fn find(name: &str, argument_count: usize) -> Result<&'static Functio
 }
 
 impl Function {
-    /// Checks a constant time zone, `formatTime` pattern or duration by calling the function once. A
-    /// mistake in such a constant is then reported before the job runs, and is not blamed on a row.
+    /// Checks a constant time zone, `formatTime` pattern or duration by calling the function once.
+    /// A mistake in such a constant is then reported before the job runs, and is not blamed on a
+    /// row.
     ///
-    /// `constants` has the text of each constant argument. A valid placeholder stands in for each other
-    /// argument.
+    /// `constants` has the text of each constant argument. A valid placeholder stands in for each
+    /// other argument.
     pub(super) fn check_constant_arguments(
         &self,
         constants: &[Option<&str>],

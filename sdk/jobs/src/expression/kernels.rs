@@ -1,7 +1,14 @@
-//! *Kernels*: tight loops that apply an operator or a function to whole columns of common types.
+//! *Kernels*: tight loops that apply an operator or a function of an expression to whole columns,
+//! for the most common variants of `Column`.
 //!
-//! A kernel must give the values that the operator gives for each row. It returns `None` for columns
-//! that it does not cover, and whenever a row would give an error. Each column has `len` rows.
+//! A kernel must give the values that the operator gives for each row. It returns `None` for
+//! columns that it does not cover, and whenever a row would give an error. Each column has `len`
+//! rows.
+//!
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML). A value is *empty* if it is null or empty text. A *quantity* is a
+//! number, a time or a duration. A *locale* is an input's conventions for numbers and times: its
+//! decimal separator, its order of day and month, and its time zone.
 
 use std::cmp::Ordering;
 
@@ -55,8 +62,8 @@ pub(super) fn binary(
     }
 }
 
-/// Returns `a + b` if `sign` is 1, and `a - b` if `sign` is -1. As for `Decimal`, a zero does not
-/// pass on its scale.
+/// Returns `a + b` if `sign` is 1, and `a - b` if `sign` is -1. As with `Decimal`, a zero operand
+/// does not affect the result's scale (its number of decimals), so `0.00 + 1` is `1`.
 #[inline]
 fn add(a: Number, b: Number, sign: i64) -> Option<Number> {
     let b = Number {
@@ -119,7 +126,7 @@ fn compare(
     let extra_nanos = |row: usize| a.value(row).extra_nanos().cmp(&b.value(row).extra_nanos());
     let operands = [as_operand(a, b, len)?, as_operand(b, a, len)?];
     let [a, b] = &operands;
-    // Text without a locale takes the zone and the date order of the other operand.
+    // Text that has the default locale takes the zone and the date order of the other operand.
     let borrows_locale = |column: &Column| matches!(column, Column::Text(..) | Column::Arrow(_));
     if let Some(a) = a.to_numbers(len)
         && let Some(b) = b.to_numbers(len)

@@ -1,4 +1,6 @@
-//! Expressions in the syntax of CEL, the Common Expression Language.
+//! Parses and evaluates expressions. An *expression* is a formula over a row's fields, such as
+//! `price * count`, in a job file (a pipeline written in YAML). Its syntax is that of CEL, the
+//! Common Expression Language.
 //!
 //! The `cel` crate parses an expression, but this module evaluates it. That crate's evaluator does
 //! not fit, because its numbers are not decimal, and because a CSV field has no type until it is
@@ -6,6 +8,9 @@
 //!
 //! A *path* is a field's name followed by the names of any nested fields, so `shop.city` has the
 //! path `["shop", "city"]`.
+//!
+//! Types and schemas in this file describe a row's fields before the job runs, with Arrow's data
+//! types.
 
 mod by_column;
 mod by_row;
@@ -44,7 +49,8 @@ use tree::Node;
 const MAX_SHOWN_ROW_CHARS: usize = 200;
 /// The length of the longest expression.
 const MAX_EXPRESSION_BYTES: usize = 4000;
-/// The length of the longest name of a field that can stand for that field without quotes.
+/// The length of the longest text that is taken for a field's name when it does not parse as an
+/// expression.
 const MAX_NAME_BYTES: usize = 200;
 /// The recursion limit of the `cel` parser.
 const MAX_PARSER_DEPTH: u16 = 64;
@@ -64,7 +70,8 @@ pub struct Expression {
     /// The reason why the text is not a valid expression, if it has been taken for a field's name
     /// instead, as `Order Date` is.
     pub(crate) syntax_error: Option<Arc<str>>,
-    /// Whether the expression is a part of a join's key, whose counterpart is `string(…)`.
+    /// Whether the expression is a part of a join's key, and the matching part on the join's other
+    /// side is a call of `string(…)`. Both parts are then compared character by character.
     pub(crate) is_paired_with_string: bool,
     /// The paths of the fields that a row must have.
     pub(crate) required_paths: Vec<Vec<String>>,
@@ -77,7 +84,8 @@ pub struct Expression {
 /// The reason why an expression has no value for a row.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EvalError {
-    /// A field or a list item does not exist. `has` and `coalesce` catch this error.
+    /// A field or a list item does not exist. The expression functions `has` and `coalesce` catch
+    /// this error.
     #[error("{0}")]
     Missing(String),
     #[error("{0}")]
@@ -213,8 +221,8 @@ impl Expression {
         self.evaluate_as(row.into(), Ok)
     }
 
-    /// Evaluates the expression and converts the value. An error from either part names the
-    /// expression and the row.
+    /// Evaluates the expression and converts the value. An error from the evaluation or from
+    /// `convert` names the expression and the row.
     pub(crate) fn evaluate_as<T>(
         &self,
         row: RowView<'_>,
@@ -239,7 +247,9 @@ impl Expression {
         Ok(convert(value)?)
     }
 
-    /// Returns the values of the expression for some rows, or `None` if that may take an error.
+    /// Evaluates the expression a column at a time. Returns `None` if any part of the expression
+    /// fails for any row. The caller must then evaluate each row, to see whether the whole
+    /// expression fails.
     pub(crate) fn try_column(&self, rows: &Selection<'_>) -> Option<Column> {
         ColumnFrame::new(rows).evaluate(&self.root)
     }
@@ -266,9 +276,11 @@ impl Expression {
         convert(column.value(row)).map_err(|cause| self.error_for_row(&cause.into(), rows.row(row)))
     }
 
-    /// Returns whether the expression is certainly not true for any row that has the `known` fields.
+    /// Returns whether the expression is certainly not true for any row that has the `known`
+    /// fields.
     pub(crate) fn excludes(&self, known: &Row) -> bool {
-        // `has`, `coalesce` and `row` would take a field that is not known for one that is absent.
+        // `has`, `coalesce` and the identifier `row` (the whole row) would treat a field that is
+        // not in `known` as absent, although the real rows may have it.
         let is_known =
             |path: &Vec<String>| path.first().is_some_and(|name| known.get(name).is_some());
         let is_decidable = self.optional_paths.iter().all(is_known)
@@ -280,13 +292,15 @@ impl Expression {
             )
     }
 
-    /// Returns the type of the expression's values for rows that have this schema, if that is known.
+    /// Returns the type of the expression's values for rows that have this schema, if that is
+    /// known.
     pub(crate) fn value_type(&self, schema: &RowSchema) -> Option<FieldRef> {
         types::type_of(&self.root, &|path| schema.type_at(path))
     }
 
     /// Returns the schema of the expression's values. An expression that is just a field keeps that
-    /// field's nested fields, and a `capture` has a field for each named group.
+    /// field's nested fields, and a call of `capture` has a field for each named group of its
+    /// regular expression.
     pub(crate) fn schema(&self, input: &RowSchema) -> RowSchema {
         if let Node::Capture(_, pattern) = &*self.root
             && pattern.group_names().next().is_some()
@@ -299,6 +313,8 @@ impl Expression {
     }
 
     /// Returns the rule by which the expression's values are compared as part of a key.
+    /// `is_first_revision` says that the job first started under revision 0 of the rules for keys,
+    /// which it must keep.
     pub(crate) fn key_rule(&self, is_first_revision: bool) -> KeyRule {
         match &*self.root {
             _ if is_first_revision => KeyRule::FirstRevision,

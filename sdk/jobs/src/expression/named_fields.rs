@@ -1,8 +1,9 @@
-//! The output fields of a step, such as those of `select` or `combine`.
+//! The output fields of a step in a job file (a pipeline written in YAML), such as those of
+//! `select` or `combine`. Most are defined by an *expression*, a formula over a row's fields.
 //!
-//! A job file writes them as a map, `{total: price * count}`, or as a list, `[shop, price]`. A
-//! *bare name* is an item of a list, or a key that has no value. In `select`, for example, the bare
-//! name `shop` is short for `shop: shop`.
+//! A job file writes the fields as a map, `{total: price * count}`, or as a list, `[shop, price]`.
+//! A *bare name* is an item of a list, or a key that has no value. In `select`, for example, the
+//! bare name `shop` is short for `shop: shop`.
 
 use std::fmt;
 
@@ -115,7 +116,7 @@ impl<T: FromBareName> NamedFields<T> {
 
 impl<'de, T: FromBareName + Deserialize<'de>> Deserialize<'de> for NamedFields<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // An empty list of fields is the visitor, and fills itself.
+        // `NamedFields` is its own visitor: it starts empty, and adds each field that it visits.
         deserializer.deserialize_map(Self::default())
     }
 }

@@ -1,12 +1,14 @@
-//! The binary operators of expressions, and access to fields.
+//! The binary operators of expressions, and access to fields. An *expression* is a formula over a
+//! row's fields, such as `price * count`, in a job file (a pipeline written in YAML). Its syntax is
+//! that of CEL, the Common Expression Language.
 //!
 //! Every field of a CSV file is text, so an operator must decide whether text stands for itself, a
 //! number or a time. A [`TextHint`] from the expression's syntax guides that decision. A *quantity*
 //! is a number, a time or a duration.
 //!
 //! A value is *empty* if it is null or empty text. Text carries the locale of its input. A *locale*
-//! is the way an input spells numbers and times: its decimal separator, its order of day and month,
-//! and its time zone.
+//! is an input's conventions for numbers and times: its decimal separator, its order of day and
+//! month, and its time zone.
 
 use std::cmp::Ordering;
 
@@ -164,7 +166,7 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         _ if a.is_empty() || b.is_empty() => Ok(a.is_empty() && b.is_empty()),
         (Text(a_text, _, _), Text(b_text, _, _)) if a_text == b_text => Ok(true),
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
-        // Different texts can still be two spellings of one number or one time.
+        // Different texts can still be the same number or time, as `1.5` and `1.50` are.
         (Text(..), Text(..)) => {
             if hint == TextHint::None
                 && let (Some(a), Some(b)) = (a.spelled_number(), b.spelled_number())
@@ -184,7 +186,7 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         (Bool(_), _) | (_, Bool(_)) => Ok(a.to_bool()? == b.to_bool()?),
         (List(a_items), List(b_items)) => lists_equal(a_items, b_items, hint),
         (List(_) | Map(_), _) | (_, List(_) | Map(_)) => {
-            // These values are equal if a `combine` would put them in the same group.
+            // These values are equal if they would be the same grouping key in a `combine` step.
             let as_key = |value: &Value| {
                 value
                     .clone()
@@ -212,8 +214,8 @@ fn lists_equal(a_items: &[Value], b_items: &[Value], hint: TextHint) -> Result<b
     Ok(are_equal)
 }
 
-/// Converts `value` to a quantity in order to compare it with `other`. Text that has no locale,
-/// such as a literal, takes the time zone and the date order of `other`.
+/// Converts `value` to a quantity in order to compare it with `other`. Text that has the default
+/// locale, such as a literal, takes the time zone and the date order of `other`.
 pub(super) fn quantity_to_compare(value: &Value, other: &Value) -> Result<Value, String> {
     match value {
         Text(text, locale, _) if *locale == Locale::default() => {

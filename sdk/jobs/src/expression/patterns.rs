@@ -1,7 +1,9 @@
-//! The regular expressions of `matches` and `capture`.
+//! The regular expressions of the functions `matches` and `capture`, which the formulas in a job
+//! file (a pipeline written in YAML) can call.
 //!
-//! CEL specifies the syntax of RE2, in which letter case follows Unicode, but the classes `\d`, `\w`
-//! and `\s` and the word boundary `\b` know only ASCII.
+//! The formulas follow CEL, the Common Expression Language, which specifies the syntax of RE2. In
+//! RE2, case-insensitive matching covers all of Unicode, but the classes `\d`, `\w` and `\s` and
+//! the word boundary `\b` cover only ASCII.
 
 use regex::Regex;
 
@@ -39,7 +41,8 @@ impl Pattern {
         Regex::new(&with_ascii_classes(pattern))
             .map(Self)
             .map_err(|error| {
-                // The message's last line has the cause. The lines above it show the rewritten pattern.
+                // The message's last line has the cause. The lines above it show the rewritten
+                // pattern.
                 let message = error.to_string();
                 let cause = message
                     .lines()
@@ -55,7 +58,8 @@ impl Pattern {
         self.0.is_match(text)
     }
 
-    /// Returns what the first match in `text` has captured, or null if nothing matches.
+    /// Returns what the first match in the text of `value` has captured, or null if nothing
+    /// matches.
     ///
     /// Named groups give a map. Otherwise several groups give a list, one group gives its text, and
     /// a pattern without groups gives the whole match.

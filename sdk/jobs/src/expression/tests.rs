@@ -1,4 +1,8 @@
-//! Checks that evaluating by column gives what evaluating each row gives.
+//! Checks that evaluating an expression a column at a time gives the same values as evaluating it
+//! for each row.
+//!
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML).
 
 use std::sync::Arc;
 
@@ -229,7 +233,8 @@ fn a_column_has_the_values_that_its_rows_have() {
                 let expected = expression
                     .evaluate_as(rows.row(row), Ok)
                     .map_err(|error| error.to_string());
-                // The stored form also shows a number's scale, and the locale of text.
+                // Values are compared in their serde form, which also shows a number's count of
+                // decimals, and the locale (decimal separator, date order and time zone) of text.
                 let stored = |value: Value| serde_json::to_string(&value).unwrap();
                 assert_eq!(
                     Ok(stored(column.value(row))),

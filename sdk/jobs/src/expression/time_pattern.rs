@@ -11,8 +11,8 @@ use crate::value::zone_locale;
 
 type Cause = Box<dyn Error>;
 
-/// Reads a time. The zone applies if the pattern has no offset. A pattern that names a period, such
-/// as a month or a day, gives the period's start.
+/// Reads a time. The zone applies if the pattern has no offset. A pattern that identifies only a
+/// period, such as a month or a day, gives the period's start.
 pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, Cause> {
     let mut fields = parse_fields(text, pattern)?;
     if fields.timestamp().is_some() {
@@ -34,8 +34,8 @@ pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, 
     Ok(time.map_err(|error| error.to_string())?)
 }
 
-/// Returns whether the pattern spells out UTC, as `%FT%TZ` and `%F %T (GMT)` do, and `GMT +2` does
-/// not.
+/// Returns whether the pattern's literal text names UTC, as `%FT%TZ` and `%F %T (GMT)` do, and
+/// `GMT +2` does not.
 pub(super) fn names_utc(pattern: &str) -> bool {
     let literals = StrftimeItems::new(pattern).filter_map(|item| match item {
         Item::Literal(text) => Some(text),
@@ -79,8 +79,9 @@ fn parse_fields(mut text: &str, pattern: &str) -> Result<Parsed, Cause> {
     Ok(fields)
 }
 
-/// Sets the fields that are finer than those of the pattern. A setter of [`Parsed`] fails without
-/// effect if its field has another value, so those failures are ignored.
+/// Sets each unit that is smaller than the pattern's smallest unit to its first value, such as day
+/// 1 or hour 0. A setter of [`Parsed`] fails without effect if its field already has another value,
+/// so those failures are ignored.
 fn fill_with_start_of_period(fields: &mut Parsed) {
     let weeks = [fields.week_from_mon(), fields.week_from_sun()];
     let places_in_year = [fields.day(), fields.ordinal(), weeks[0], weeks[1]];

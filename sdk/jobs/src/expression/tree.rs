@@ -1,4 +1,6 @@
-//! The compiled form of an expression.
+//! The compiled form of an expression. An *expression* is a formula over a row's fields, such as
+//! `price * count`, in a job file (a pipeline written in YAML). Its syntax is that of CEL, the
+//! Common Expression Language.
 //!
 //! CEL's *macros* (`all`, `exists`, `exists_one`, `map` and `filter`) loop over a list. The parser
 //! turns each into a *comprehension*, which has two local variables: the current item and an
@@ -15,7 +17,8 @@ pub(super) enum Node {
     /// The field at a path, which is a field's name followed by the names of any nested fields. The
     /// empty path is the whole row.
     Field(Vec<String>),
-    /// The local variable that has this many other variables within it.
+    /// A local variable. The number counts outwards from the innermost variable in scope, which is
+    /// 0.
     Local(usize),
     /// `parent.name`, where the parent is not just a field.
     Member(Box<Node>, String),

@@ -1,5 +1,10 @@
-//! Infers the [type](crate::field_types) of an expression's values from the types of the fields that
-//! it reads. The result is `None` if the type depends on the data.
+//! Infers the [type](crate::field_types) of an expression's values from the types of the fields
+//! that it reads. The result is `None` if the type depends on the data.
+//!
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML). A *type* here is an Arrow data type. A decimal's *scale* is its
+//! number of digits after the point, and a field's *path* is its name followed by the names of any
+//! nested fields.
 
 use arrow_schema::{DataType, FieldRef};
 use cel::common::ast::operators as names;
@@ -64,7 +69,8 @@ fn type_of_operator(
         Operator::Add if hint != TextHint::None => Some(typed(DataType::Utf8View)),
         Operator::Add | Operator::Subtract if is_duration(a) != is_duration(b) => Some(instant()),
         Operator::Add | Operator::Subtract | Operator::Remainder => number(i8::max),
-        // The default scale is a generous guess already, so it is not doubled.
+        // A product's scale is the sum of its operands' scales. But `DEFAULT_SCALE` is only a
+        // generous guess for numbers that come from text, so nothing is added to it.
         Operator::Multiply => number(|a, b| {
             if a.max(b) == DEFAULT_SCALE {
                 DEFAULT_SCALE

@@ -1,4 +1,8 @@
-//! The values of one field in a batch of rows.
+//! The values of one field in a `RowBatch`, a group of rows that is stored by column.
+//!
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone. Text has a *declared type* if its input says that the text is
+//! a date, a UUID or another `TextType`.
 
 use std::sync::Arc;
 
@@ -15,12 +19,12 @@ use super::numbers::Numbers;
 use crate::json;
 use crate::value::Value;
 
-/// The length of the longest text that a string view holds in itself, after the four bytes that hold
-/// its length.
+/// The length of the longest text that an Arrow string view holds in itself, after the four bytes
+/// that hold its length.
 pub(crate) const MAX_INLINE_BYTES: usize = 12;
 
-/// A column. The variants differ only in how they hold their values, and an expression gives the
-/// same result for any two columns that have the same [values](Self::value).
+/// A column. The variants differ only in how they hold their values, and a formula over the rows
+/// gives the same result for any two columns that have the same [values](Self::value).
 #[derive(Clone)]
 pub(crate) enum Column {
     /// The same value in every row.
@@ -36,11 +40,11 @@ pub(crate) enum Column {
     /// Valid JSON text, which is parsed only where it is used. The text is null in a row that lacks
     /// the field.
     Json(BinaryViewArray, Locale),
-    /// An Arrow array of any other type.
+    /// An Arrow array of any other Arrow type.
     Arrow(ArrowColumn),
     /// Nested rows, as their positions in another batch. A position is null for a null value.
     Nested(Arc<RowBatch>, UInt32Array),
-    /// Values of any types.
+    /// Values that may be of different variants of `Value`.
     Values(Arc<[Value]>),
 }
 
@@ -78,11 +82,13 @@ fn convert_all<'a, T, A: FromIterator<Option<T>>>(
 }
 
 impl Column {
-    /// Returns a column of these values, as an array if all of them have one type.
+    /// Returns a column of these values, as an Arrow array if, apart from nulls, all of them are
+    /// floats or all are text of one locale and no declared type.
     pub(crate) fn from_values(values: Vec<Value>) -> Self {
         let typed = match values.iter().find(|value| **value != Value::Null) {
             Some(Value::Text(..)) => {
-                // Text without digits has no locale, even in an input that has one.
+                // Text without digits always has the default locale, so `max` finds the input's
+                // locale among the other texts.
                 let locale = values.iter().map(Value::locale).max().unwrap_or_default();
                 let texts = convert_all(&values, |value| match value {
                     Value::Text(text, ..)

@@ -1,8 +1,8 @@
 //! Converts whole columns to numbers, times and booleans.
 //!
-//! Each conversion covers the common spellings, and gives what the conversion of each [`Value`]
-//! would give, with null for an empty value. It returns `None` if any value is of another form, and
-//! the caller then converts the values one at a time.
+//! Each conversion handles only the common ways of writing a value. It gives what the conversion of
+//! each [`Value`] would give, with null for empty text. It returns `None` if any value is written
+//! in another way, and the caller then converts the values one at a time.
 
 use arrow_array::{Array, BooleanArray, Int64Array, StringViewArray};
 use arrow_buffer::{BooleanBuffer, NullBuffer};
@@ -23,7 +23,7 @@ pub(crate) fn nulls_unless(len: usize, is_valid: impl FnMut(usize) -> bool) -> O
 
 /// Returns which rows are null or empty text.
 pub(crate) fn empty_rows(texts: &StringViewArray) -> Option<NullBuffer> {
-    // The lowest 32 bits of a view are the length of its text.
+    // The lowest 32 bits of an Arrow string view are the length of its text.
     let views = texts.views();
     let empty = nulls_unless(views.len(), |row| views[row] as u32 != 0);
     NullBuffer::union(texts.nulls(), empty.as_ref())
@@ -43,6 +43,7 @@ impl Column {
                 })
             }
             Self::Json(raw, _) => {
+                // The only JSON value that starts with `n` is `null`.
                 let nulls = nulls_unless(len, |row| {
                     raw.is_valid(row) && raw.value(row).first() != Some(&b'n')
                 });
@@ -103,8 +104,7 @@ impl Column {
         Some(booleans.ok()?.into())
     }
 
-    /// Returns whether every value that is not null has the type of a number, as opposed to being
-    /// text that spells one.
+    /// Returns whether every value that is not null is a number, as opposed to text such as `"12"`.
     pub(crate) fn is_numeric(&self) -> bool {
         let is_number =
             |value: &Value| matches!(value, Value::Null | Value::Number(_) | Value::Float(_));

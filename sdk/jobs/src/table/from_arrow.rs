@@ -1,4 +1,4 @@
-//! The mapping from Arrow's types to the values of a job file.
+//! The mapping from Arrow's types to the field values of a job file (a pipeline written in YAML).
 //!
 //! | Arrow | Value |
 //! | --- | --- |
@@ -8,6 +8,10 @@
 //! | A timestamp without a zone, a date, a time of day, a UUID, bytes | Text of that type |
 //! | A list, a struct, a map | A list or a map. A map's keys become text |
 //! | JSON | The value that the JSON spells |
+//!
+//! "Text of that type" is a `Value::Text` that is marked with the matching `TextType`, such as
+//! `Date`. A *locale* is an input's conventions for numbers and times: its decimal separator, its
+//! order of day and month, and its time zone.
 #![cfg_attr(not(feature = "parquet"), allow(dead_code))]
 
 use std::fmt::Write;
@@ -39,8 +43,8 @@ const JSON_EXTENSION: &str = "arrow.json";
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const SECONDS_PER_DAY: i64 = 86_400;
 
-/// An Arrow array whose values are converted one at a time. An output that takes Arrow gets the
-/// array itself.
+/// An Arrow array whose values are converted one at a time. A Parquet output can take the array
+/// itself, without that conversion.
 #[derive(Clone)]
 pub(crate) struct ArrowColumn {
     pub(super) field: FieldRef,
@@ -70,7 +74,8 @@ impl Column {
     }
 }
 
-/// Returns the integers in which an array of a temporal type counts its unit.
+/// Returns the raw integers of an array of a temporal type. Each is a count of the type's unit,
+/// such as days or milliseconds.
 fn counts(array: &dyn Array) -> Int64Array {
     if array.data_type().primitive_width() == Some(size_of::<i64>()) {
         // The array's own buffer serves, and nothing is copied.

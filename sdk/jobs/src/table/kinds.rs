@@ -1,7 +1,10 @@
-//! Checks that values are of the same kind as the columns that were inferred for them.
+//! Checks that values which are written to Parquet are of the same kind as the columns that were
+//! inferred for them. A *kind* is a family of Arrow types, such as all numeric types, within which
+//! a cast keeps a value's meaning.
 //!
-//! A cast converts between kinds, as from a timestamp to a date or from `007` to an integer. That is
-//! right only if the user has stated the column's type.
+//! A cast can also convert between kinds, as from a timestamp to a date or from the text `007` to
+//! an integer. Such a cast is right only if the user has given the column's type in the `schema`
+//! option.
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
@@ -37,13 +40,13 @@ fn is_all_empty(array: &dyn Array) -> bool {
     }
 }
 
-/// Returns whether a cast keeps the meaning of each value that it does not refuse.
+/// Returns whether a cast keeps the meaning of each value for which the cast does not fail.
 fn is_same_kind(found: &DataType, expected: &DataType) -> bool {
     use DataType::*;
     match (found, expected) {
         (Null, _) | (_, Utf8View) => true,
         (Struct(fields), Null) => fields.is_empty(),
-        // The cast refuses a nested field that has no column.
+        // A nested field that `expected` lacks passes here, because the cast itself fails for it.
         (Struct(found), Struct(expected)) => found.iter().all(|field| {
             expected
                 .find(field.name())
@@ -52,7 +55,8 @@ fn is_same_kind(found: &DataType, expected: &DataType) -> bool {
         (List(found), List(expected)) | (Map(found, _), Map(expected, _)) => {
             is_same_kind(found.data_type(), expected.data_type())
         }
-        // A map that has passed through a step's state has become a struct.
+        // An Arrow map becomes a struct when its row is stored in a step's state and converted
+        // back.
         (Struct(_), Map(..)) => true,
         (Timestamp(_, found), Timestamp(_, expected)) => found.is_some() == expected.is_some(),
         (Date32, Timestamp(_, None)) => true,

@@ -1,8 +1,10 @@
-//! The columnar form in which a job file's rows pass from step to step.
+//! The columnar form in which the rows of a job file (a pipeline written in YAML) pass from step to
+//! step.
 //!
-//! Each element of a collection is a reference to one row of a [`RowBatch`], whose columns are Arrow
-//! arrays wherever their values have one type. An input without a schema, such as JSON, also keeps
-//! its whole *records*, because each can have other fields in another order.
+//! Each element of a collection is a reference to one row of a *batch*, a [`RowBatch`]. Most of a
+//! batch's columns are Arrow arrays. The rows of an input without a schema, such as JSON, can
+//! differ in their fields and in the order of those fields. A batch of such rows therefore also
+//! keeps each whole row as a map, which is called its *record*.
 
 pub(crate) mod column;
 pub(crate) mod convert;
@@ -38,11 +40,12 @@ pub(crate) struct RowBatch {
     pub(crate) len: usize,
     /// The whole record of each row, as a map.
     pub(crate) records: Option<Column>,
-    /// Some fields of the records, which have been found already.
+    /// Columns for those fields of the records that the source has already extracted, because the
+    /// job uses them.
     pub(crate) record_fields: NamedColumns,
     pub(crate) columns: NamedColumns,
-    /// The key under which a `combine` produced each row, so that a `write` can turn the row into an
-    /// upsert.
+    /// The key under which a `combine` step (an aggregation by key and window) produced each row,
+    /// so that a `write` can turn the row into an upsert.
     pub(crate) keys: Option<Column>,
     pub(crate) origins: Option<Origins>,
 }
@@ -74,7 +77,7 @@ impl RowBatch {
     }
 
     /// Returns a batch of these rows that has a column for each field, if all of the rows have the
-    /// same fields.
+    /// same fields. Otherwise the rows become the batch's records.
     pub(crate) fn from_similar_rows(rows: Vec<Row>) -> Self {
         let Some(first) = rows
             .first()
@@ -123,7 +126,7 @@ impl RowBatch {
         }
     }
 
-    /// Returns whether any row has a field.
+    /// Returns whether any row has the field `name`.
     pub(crate) fn has_field(&self, name: &str) -> bool {
         match self.column(name) {
             Some(column) => (0..self.len).any(|index| !column.is_absent(index)),
@@ -178,7 +181,8 @@ impl RowBatch {
     }
 }
 
-/// One row that an expression can read: a row of a batch, or a [`Row`] of its own.
+/// One row that an expression (a formula over a row's fields) can read: a row of a batch, or a
+/// [`Row`] of its own.
 #[derive(Clone, Copy)]
 pub(crate) enum RowView<'a> {
     Whole(&'a Row),

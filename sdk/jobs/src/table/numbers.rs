@@ -1,5 +1,5 @@
-//! A column of exact decimal numbers that fit in 64 bits, which is the form in which numbers of any
-//! input are compared and added by column.
+//! A column of exact decimal numbers that fit in 64 bits, which is the form to which a column of
+//! numbers or numeric text is converted, in order to compare or add whole columns at once.
 //!
 //! A number is a *mantissa*, which is all of its digits as an integer, and a *scale*, which is how
 //! many of those digits follow the point. Each row has its own scale, so that 1.50 stays 1.50.
@@ -13,12 +13,13 @@ use rust_decimal::Decimal;
 
 use crate::value::Value;
 
-/// The most digits that any mantissa can have, and the greatest scale.
+/// The greatest scale, and the most digits that always fit in an `i64` mantissa.
 const MAX_DIGITS: usize = 18;
 /// The mantissas below this magnitude have so few digits that no two give the same float.
 const MIN_AMBIGUOUS_MANTISSA: f64 = 1e15;
 
-/// The most decimals that a float is tested for by arithmetic. A longer float is formatted instead.
+/// The greatest scale that is tried when a float is converted by multiplying it by a power of ten.
+/// A float that has more decimals is formatted as text and parsed instead.
 const MAX_TRIED_SCALE: u8 = 8;
 
 /// The powers of ten, by exponent.
@@ -97,8 +98,8 @@ impl Number {
         self
     }
 
-    /// Returns the shortest decimal that converts to a float, if that has at most `scale` decimals and
-    /// few digits.
+    /// Returns the shortest decimal that converts to a float, if that has at most `scale` decimals,
+    /// and its mantissa at that scale is below `MIN_AMBIGUOUS_MANTISSA`.
     #[inline(always)]
     fn from_float_at(float: f64, scale: u8) -> Option<Self> {
         let power = POWERS_OF_TEN[usize::from(scale)] as f64;
@@ -122,7 +123,7 @@ impl Number {
         Self::parse(float.to_compact_string().as_bytes(), b'.')
     }
 
-    /// Converts a value that is not empty, as [`Value::number`] does.
+    /// Converts a value that is neither null nor empty text, as [`Value::number`] does.
     pub(crate) fn from_value(value: &Value) -> Option<Self> {
         match value {
             Value::Number(number) if !(number.is_zero() && number.is_sign_negative()) => {

@@ -1,4 +1,5 @@
-//! Some of the rows of one batch, as they remain after a `filter`.
+//! Some of the rows of one batch, such as those that remain after a `filter` step. A *batch* is a
+//! `RowBatch`: a group of rows that is stored by column.
 
 use arrow_array::UInt32Array;
 use panewise::batch::RowRef;
@@ -46,7 +47,7 @@ impl<'a> Selection<'a> {
         Self { batch, rows }
     }
 
-    /// Returns a selection for each run of elements that refer to one batch.
+    /// Returns a selection for each run of consecutive elements that refer to one batch.
     pub(crate) fn runs(elements: &'a [TableRow]) -> impl Iterator<Item = Self> {
         RowRef::runs(elements).map(|run| {
             let batch = run[0].batch();
@@ -101,7 +102,8 @@ impl<'a> Selection<'a> {
         }
     }
 
-    /// Returns a batch of the selected rows that has their keys and origins, and no fields.
+    /// Returns a batch of the selected rows that has no fields, but has their grouping keys and
+    /// their origins (the file positions that they were read from).
     pub(crate) fn without_fields(&self) -> RowBatch {
         let batch = self.batch;
         let origins =

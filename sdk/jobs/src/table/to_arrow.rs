@@ -1,8 +1,13 @@
-//! The mapping from the values of a job file to Arrow's types, for writing Parquet.
+//! The mapping from the field values of a job file (a pipeline written in YAML) to Arrow's types,
+//! for writing Parquet.
 //!
-//! A column that came from Arrow keeps its type. Any other column gets the narrowest type that holds
-//! all of its values in the batch, and the sink widens the types of a file's batches to one schema.
-//! The files of a folder instead get the types that are [expected](crate::field_types).
+//! A column that came from Arrow keeps its Arrow type. Any other column gets the narrowest type
+//! that holds all of its values in the record batch, and the sink widens the types of a file's
+//! batches to one schema. If the output is a folder, all of its files instead get the
+//! [expected](crate::field_types) types, which are inferred before the job runs.
+//!
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone.
 
 use std::sync::Arc;
 
@@ -30,7 +35,8 @@ use crate::value::row::Row;
 /// The output that rows are converted for.
 #[derive(Default)]
 pub(crate) struct ArrowTarget {
-    /// Whether the sink casts the values to a stated schema.
+    /// Whether the sink casts the values to the schema that the user has given in the `schema`
+    /// option.
     pub(crate) has_schema: bool,
     /// Whether the values are cast to the types of `columns`, so that all files have those types.
     pub(crate) has_fixed_types: bool,
@@ -57,7 +63,8 @@ impl Converted {
         }
     }
 
-    /// Returns text that the sink reads in its locale, if it casts the text to another type.
+    /// Returns a text array whose field has `locale` in its metadata. The sink parses the text in
+    /// that locale if it casts the text to another type.
     fn text(name: &str, texts: StringViewArray, locale: Locale) -> Self {
         let mut converted = Self::new(name, texts);
         if locale != Locale::default() {
@@ -113,7 +120,8 @@ impl ArrowTarget {
         )
     }
 
-    /// Converts numbers.
+    /// Converts numbers to integers, floats or decimals. Returns `None` if any value is neither a
+    /// number nor null.
     fn numbers(&self, name: &str, values: &[&Value]) -> Option<Converted> {
         let integer = |value: &Value| match value {
             Value::Number(number) if number.scale() == 0 => i64::try_from(number.mantissa()).ok(),
@@ -152,7 +160,7 @@ impl ArrowTarget {
         Some(Converted::new(name, StringViewArray::from_iter(texts)).with_wanted_type(decimal))
     }
 
-    /// Converts text of one type and locale.
+    /// Converts text values that all have the given `TextType` and one locale.
     fn texts(name: &str, values: &[&Value], text_type: TextType) -> Option<Converted> {
         let locale = values
             .iter()
@@ -379,7 +387,8 @@ impl ArrowTarget {
         Ok(Schema::new(fields))
     }
 
-    /// Converts the rows of one batch that has no records.
+    /// Converts the rows of one `RowBatch` whose fields are all in columns, and not in its
+    /// `records`.
     fn selection(&self, rows: &Selection<'_>) -> Result<RecordBatch> {
         let columns = rows
             .batch

@@ -1,12 +1,14 @@
-//! The rule by which `combine` and `join` tell whether two keys are equal, which agrees with `==`.
+//! The rule by which the `combine` and `join` steps of a job file (a pipeline written in YAML) tell
+//! whether two keys are equal. The rule agrees with the `==` of a job file's formulas.
 //!
-//! A key is compared by its *canonical text*. That is the same for all spellings of one number, such
-//! as `1.50` and `1.5`, and for all spellings of one instant. Text that is likely to be an
-//! identifier, such as `007`, `+4917` or `1e5`, is not taken for a number.
+//! A *spelling* is the exact text in which a value is written. A key is compared by its *canonical
+//! text*, which is the same for all spellings of one number, such as `1.50` and `1.5`, and for all
+//! spellings of one instant. Text that is likely to be an identifier, such as `007`, `+4917` or
+//! `1e5`, is not taken for a number.
 //!
-//! State cannot be moved to other keys, so a job that first started under revision 0 of the state
-//! (see [`StateRevision`]) keeps that revision's rule: `combine` compares the spelling, and `join`
-//! also ignores trailing zeros.
+//! Stored state cannot be moved to other keys, so a job keeps the version of these rules that it
+//! first started with, its [`StateRevision`]. Under revision 0, `combine` compares spellings, and
+//! `join` compares spellings without a number's trailing zeros.
 
 use compact_str::{CompactString, ToCompactString};
 use panewise::checkpoint::StateRevision;
@@ -18,8 +20,8 @@ use super::{Value, has_leading_zero, parse_time};
 /// The magnitude from which an `f64` can no longer tell neighbouring integers apart.
 const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
 
-/// Returns whether three lowercase letters start the name of a month or a weekday, with which a date
-/// can start.
+/// Returns whether three lowercase letters start the name of a month or a weekday, with which a
+/// date can start.
 #[inline]
 fn is_date_word(start: [u8; 3]) -> bool {
     let is_month = matches!(
@@ -78,14 +80,15 @@ pub(crate) fn is_plain_key(text: &str) -> bool {
 }
 
 impl Value {
-    /// Returns the number that text spells, unless the text is likely to be an identifier.
+    /// Parses the value's text as a number, unless the text is likely to be an identifier.
     pub(crate) fn spelled_number(&self) -> Option<Decimal> {
         let text = self.text();
         let is_numeric = |letter: char| {
             letter.is_ascii_digit() || letter.is_whitespace() || "+-.,eE".contains(letter)
         };
         let is_like_phone_number = text.starts_with('+') && !text.contains(['.', ',']);
-        // Programs write a float's exponent with a sign or after a decimal point, as in `1e-05` or `1.0E7`.
+        // Programs write a float's exponent with a sign or after a decimal point, as in `1e-05` or
+        // `1.0E7`.
         let is_like_hexadecimal = text.contains(['e', 'E']) && !text.contains(['+', '-', '.', ',']);
         if has_leading_zero(&text)
             || is_like_phone_number
@@ -101,7 +104,7 @@ impl Value {
             .filter(|_| digits <= Decimal::MAX_SCALE as usize)
     }
 
-    /// Returns the time that text spells with a four-digit year.
+    /// Parses text as a time, if the text has a four-digit year.
     pub(crate) fn spelled_time(&self) -> Option<panewise::time::Timestamp> {
         let Self::Text(text, locale, _) = self else {
             return None;
@@ -131,8 +134,8 @@ impl Value {
         }
     }
 
-    /// Returns the one form that all equal values share, apart from the spelling of text. Empty text
-    /// becomes null, numbers lose trailing zeros, and fields are sorted.
+    /// Returns the one form that all equal values share, apart from the spelling of text. Empty
+    /// text becomes null, numbers lose trailing zeros, and fields are sorted.
     pub(crate) fn into_canonical(self) -> Self {
         match self {
             _ if self.is_empty() => Self::Null,
@@ -164,7 +167,8 @@ impl Value {
         }
     }
 
-    /// Returns the value with every scalar but null converted to its spelling, as plain text.
+    /// Returns the value with every scalar but null converted to its spelling, as text that has no
+    /// declared type and the default locale.
     pub(crate) fn to_spelling(&self) -> Self {
         self.map_scalars(&|scalar| match scalar {
             Self::Null => Self::Null,
@@ -172,8 +176,9 @@ impl Value {
         })
     }
 
-    /// Returns the form by which a value from [`Self::into_key`] is grouped. Every scalar but null is
-    /// text in that form, so that a number from JSON is in the same group as that number from CSV.
+    /// Returns the form by which a value from [`Self::into_key`] is grouped. Every scalar but null
+    /// is text in that form, so that a number from JSON is in the same group as that number from
+    /// CSV.
     pub(crate) fn to_group_key(&self, rule: KeyRule) -> Self {
         if rule != KeyRule::ByMeaning {
             return self.to_spelling();
@@ -213,8 +218,9 @@ impl Value {
         Ok(self.into_key()?.to_group_key(rule).text().into_owned())
     }
 
-    /// Returns whether the value is or holds untyped text that spells a number with decimals. Two such
-    /// spellings of one number may be different things, as the versions 1.1 and 1.10 are.
+    /// Returns whether the value is or holds text of no declared type that is a number with
+    /// decimals. Two such spellings of one number may mean different things, as the version numbers
+    /// 1.1 and 1.10 do.
     pub(crate) fn may_be_version(&self) -> bool {
         match self {
             Self::Text(text, locale, TextType::Plain) => {
@@ -230,7 +236,8 @@ impl Value {
         }
     }
 
-    /// Returns the value as revision 0 stored it: without the types of text and the zones of times.
+    /// Returns the value as revision 0 stored it: without the declared `TextType` of any text, and
+    /// without the zone of any time.
     pub(crate) fn to_first_revision(&self) -> Self {
         self.map_scalars(&|scalar| match scalar {
             Self::Text(text, locale, _) => Self::Text(text.clone(), *locale, TextType::Plain),

@@ -1,8 +1,10 @@
-//! The [`Value`] of a field, and its conversions to a number, a time, a boolean or a key.
+//! The [`Value`] of a field in a job file (a pipeline written in YAML), and its conversions to a
+//! number, a time, a boolean or a key.
 //!
-//! Text is never converted when it is read. It is converted where a step needs another type, and
-//! the conversion uses the *locale* of the text's input: that input's decimal separator, order of
-//! day and month, and time zone. A failed conversion returns a message for the job's author.
+//! A source never converts the text that it reads. Text is converted where a step needs another
+//! type, and the conversion uses the *locale* of the text's input: that input's decimal separator,
+//! order of day and month, and time zone. A failed conversion returns a message for the job's
+//! author.
 
 pub(crate) mod key;
 pub(crate) mod quantity;
@@ -40,12 +42,13 @@ pub enum Value {
     /// The bits of an `f64`. They are kept as an integer so that values can be ordered and hashed.
     /// Arithmetic uses the shortest decimal that converts to this float.
     Float(u64),
-    /// Text, with the locale of its input. Every field of a CSV file is text. The text keeps its
-    /// spelling, and is read as a number or a time, in its locale, only where a step needs that.
-    /// Values of some other types, such as dates, are held as text too, with their [`TextType`].
+    /// Text, with the locale of its input. Every field of a CSV file is text. The text stays
+    /// exactly as it was written, and is parsed as a number or a time, in its locale, only where a
+    /// step needs that. Values of some other types, such as dates, are held as text too, with their
+    /// [`TextType`].
     Text(CompactString, Locale, TextType),
-    /// An instant, with the time zone of its input if that has one. Functions such as `formatTime`
-    /// use the zone by default, and it has no effect on comparisons.
+    /// An instant, with the time zone of its input if that has one. A job file's functions, such as
+    /// `formatTime`, use the zone by default. The zone has no effect on comparisons.
     Time(Timestamp, Option<Zone>),
     /// A duration, in microseconds.
     Duration(i64),
@@ -96,8 +99,9 @@ pub(super) fn parse_number(text: &str) -> Option<Decimal> {
     }
 }
 
-/// Returns the part of an input's locale that applies to text of a type. Text that has a declared
-/// type is in a standard form, which leaves only the time zone open.
+/// Returns the part of an input's locale that applies to text of the given `TextType`. Text that
+/// its input declares to be a date, a number or the like has a fixed format, so only the time zone
+/// applies to it.
 pub(crate) fn locale_for(text_type: TextType, locale: Locale) -> Locale {
     match text_type {
         TextType::Plain => locale,
@@ -105,7 +109,7 @@ pub(crate) fn locale_for(text_type: TextType, locale: Locale) -> Locale {
     }
 }
 
-/// Returns the locale that states only a time zone.
+/// Returns the locale that has this time zone and is otherwise the default.
 pub(crate) fn zone_locale(zone: Option<Zone>) -> Locale {
     Locale {
         times: Spelling { dates: None, zone },
@@ -122,9 +126,9 @@ pub(crate) fn parse_time(text: &str, locale: Locale) -> Option<Timestamp> {
     locale.times.parse(text).ok()
 }
 
-/// Returns whether text could be the name of an end of time, such as `+inf`, or a count of
-/// microseconds, such as `100us`. The parser of `Timestamp` accepts those, but neither is a time in
-/// data.
+/// Returns whether text could be the name of the least or greatest `Timestamp`, such as `+inf`, or
+/// a count of microseconds, such as `100us`. The parser of `Timestamp` accepts those, but in a
+/// row's field neither counts as a time.
 #[inline]
 fn is_time_name(text: &str) -> bool {
     !has_digit(text) || text.ends_with("us")
@@ -280,8 +284,9 @@ impl Value {
         format!("`{start}`")
     }
 
-    /// Attaches `locale` to all text in the value that has no locale yet. Text without digits is
-    /// skipped, since a locale cannot change its meaning.
+    /// Attaches `locale` to all text in the value that still has the default locale, and the
+    /// locale's zone to all times that have no zone. Text without digits is skipped, since a locale
+    /// cannot change its meaning.
     pub(crate) fn localize(&mut self, locale: Locale) {
         match self {
             Self::Map(row) => {
@@ -304,7 +309,7 @@ impl Value {
         }
     }
 
-    /// Returns text of the given type in an input's locale.
+    /// Returns a text value of the given `TextType` in an input's locale.
     #[inline]
     pub(crate) fn typed_text(text: &str, text_type: TextType, locale: Locale) -> Self {
         let locale = if locale != Locale::default() && has_digit(text) {
@@ -346,7 +351,8 @@ impl Value {
     }
 }
 
-/// Hashes only the content, because most values have no locale, type or zone.
+/// Leaves the locale, `TextType` and time zone out of the hash, because most values have the
+/// defaults.
 impl Hash for Value {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {

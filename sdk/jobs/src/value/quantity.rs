@@ -1,4 +1,5 @@
-//! Values as *quantities*, which can be ordered and added: numbers, times and durations.
+//! Treats the values of fields as *quantities*, which can be ordered and added: numbers, times and
+//! durations.
 //!
 //! A number is an exact decimal wherever 28 digits can hold it. A number that is too small or too
 //! large for that, such as 1e-300 or an infinity, is a 64-bit float.
@@ -10,8 +11,8 @@ use rust_decimal::Decimal;
 
 use super::Value;
 
-/// The magnitude below which a decimal, which has at most 28 digits after its point, is less precise
-/// than a float.
+/// The magnitude below which a decimal, which has at most 28 digits after its point, is less
+/// precise than a float.
 pub(crate) const MIN_PRECISE_DECIMAL: f64 = 1e-11;
 
 /// Returns the float that is nearest to a decimal number.
@@ -70,7 +71,8 @@ impl Value {
         Ok(self)
     }
 
-    /// Returns the nanoseconds that the text of a time has beyond its microseconds.
+    /// Returns the seventh to ninth decimals of the seconds in a time's text, as nanoseconds. A
+    /// `Timestamp` has only microseconds. Any other value gives 0.
     pub(crate) fn extra_nanos(&self) -> u32 {
         let Self::Text(text, ..) = self else {
             return 0;
@@ -89,8 +91,8 @@ impl Value {
             .fold(0, |nanos, digit| nanos * 10 + u32::from(digit - b'0'))
     }
 
-    /// Returns the float that is nearest to the value. Text must spell a finite number, and a NaN
-    /// gives `None`.
+    /// Returns the float that is nearest to the value. Returns `None` for a NaN, and for text that
+    /// is not a finite number.
     fn nearest_f64(&self) -> Option<f64> {
         match self {
             Self::Number(number) => Some(to_float(*number)),
@@ -112,7 +114,7 @@ impl Value {
         Ok(self.to_numeric()?.nearest_f64().unwrap_or(f64::NAN))
     }
 
-    /// Converts the value to a quantity. An empty value becomes null.
+    /// Converts the value to a quantity. Null and empty text become null.
     pub(crate) fn to_quantity(&self) -> Result<Self, String> {
         if self.is_empty() {
             return Ok(Self::Null);

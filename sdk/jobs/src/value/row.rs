@@ -1,5 +1,5 @@
-//! The [`Row`], which is the form in which one row of a job file is stored in state, nested in a
-//! value, or given to an extension.
+//! The [`Row`], which is the form in which one row of a job file (a pipeline written in YAML) is
+//! stored in state, nested in a value, or given to a step that a user has written in Rust.
 
 use std::cmp::Ordering;
 use std::fmt;
