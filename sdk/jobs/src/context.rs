@@ -1,4 +1,7 @@
 //! The [`Context`] that a step is given while it adds itself to the pipeline.
+//!
+//! A *job file* is a pipeline written in YAML, as a list of steps. An *expression* is a formula
+//! over a row's fields, such as `price * count`.
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
@@ -27,10 +30,12 @@ pub struct Context<'a> {
     pub(crate) paths: &'a RefCell<JobPaths>,
     /// Whether any `read` so far has an input that never ends.
     pub(crate) has_endless_input: &'a Cell<bool>,
-    /// Whether a step may hold a small table outside of the job's state, as a job can that has
-    /// neither checkpoints nor a stated memory limit.
+    /// Whether a `join` may keep a small input in each worker thread's memory, outside the job's
+    /// state. That is allowed only in a single-process run with neither checkpoints nor
+    /// `--memory-limit`.
     pub(crate) may_hold_tables: bool,
-    /// Whether this build of the pipeline knows the fields of the inputs, as far as they can be known.
+    /// Whether the sources have been asked for their fields. The pipeline is built several times,
+    /// and the first build does not ask.
     #[cfg_attr(not(feature = "parquet"), allow(dead_code))]
     pub(crate) has_looked_up_inputs: bool,
 }

@@ -1,4 +1,5 @@
-//! Parses durations as job files write them, such as `90s` or `7d`.
+//! Parses durations such as `90s` or `7d`, as they appear in a job file (a pipeline written in
+//! YAML).
 
 use std::time::Duration;
 

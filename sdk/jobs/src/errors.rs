@@ -1,4 +1,4 @@
-//! Builds the validation errors for mistakes in a job file.
+//! Builds the validation errors for mistakes in a job file (a pipeline written in YAML).
 
 use panewise::{Error, ErrorKind};
 
@@ -45,8 +45,9 @@ pub(crate) fn unknown_name<'a>(
 }
 
 /// Returns the known name that `name` is most likely a misspelling of: one that differs only in
-/// letter case, or by one changed, added, removed or swapped letter. Short names and names that
-/// differ in a digit, as `line1` and `line2` do, are often different on purpose.
+/// letter case, or by one changed, added, removed or swapped letter. Names of up to four bytes
+/// match only if they differ just in case, and names with different digits, such as `line1` and
+/// `line2`, never match. Such names are often different on purpose.
 pub(crate) fn likely_misspelling<'a>(
     name: &str,
     known: impl IntoIterator<Item = &'a String>,
@@ -95,7 +96,8 @@ pub(crate) fn with_job_file_help(error: Error) -> Error {
     })
 }
 
-/// Returns the help for the validation error with this code, if job files need their own wording.
+/// Returns the help text for the validation error with this code, if job files need their own
+/// wording.
 fn job_file_help(code: &str) -> Option<&'static str> {
     let help = match code {
         "no_event_time" => "give the `read` an `event_time: FIELD`",

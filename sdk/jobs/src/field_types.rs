@@ -1,8 +1,9 @@
-//! The Arrow types that fields are expected to have, before any row is read.
+//! The Arrow types that the fields of a job file (a pipeline written in YAML) are expected to have,
+//! before any row is read.
 //!
-//! Expressions do not depend on these types. They fix the columns of a Parquet output that has no
-//! rows, or whose files must agree with each other. A type is held as an Arrow field, whose name
-//! does not count.
+//! The types have no effect on how a field's value is computed. They determine the columns of a
+//! Parquet output that has no rows, or whose files must all have the same schema. In this file a
+//! *type* is an Arrow data type. It is held as an Arrow `Field`, whose name is ignored.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,8 @@ use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
 
 /// The most digits of a decimal column.
 pub(crate) const DECIMAL_DIGITS: u8 = 38;
-/// The number of decimals that a computed number gets if its operands do not say how many it needs.
+/// The scale (the number of digits after the point) of a number that is converted from text, whose
+/// real scale is not known before the job runs.
 pub(crate) const DEFAULT_SCALE: i8 = 9;
 
 /// What a source knows about the types of its fields.
@@ -46,8 +48,8 @@ pub(crate) fn instant() -> FieldRef {
     ))
 }
 
-/// Returns the type of a computed fraction that may have any number of digits, which is stored as the
-/// nearest double.
+/// Returns the type of a computed fraction that may have any number of digits. The metadata lets
+/// the Parquet sink round such a fraction to the nearest `f64`.
 pub(crate) fn nearest_double() -> FieldRef {
     let metadata = HashMap::from([("panewise:nearest_float".to_owned(), String::new())]);
     Field::new("", DataType::Float64, true)
@@ -62,8 +64,8 @@ pub(crate) fn decimal(scale: i8) -> FieldRef {
     ))
 }
 
-/// Returns the number of decimals that values of a type have as numbers, or `None` if they are floats
-/// or not numbers.
+/// Returns the scale that values of a type have when they are used as numbers, or `None` if they
+/// are floats or cannot be numbers.
 pub(crate) fn scale_of(field: &Field) -> Option<i8> {
     match field.data_type() {
         DataType::Decimal128(_, scale) => Some(*scale),
@@ -72,8 +74,8 @@ pub(crate) fn scale_of(field: &Field) -> Option<i8> {
     }
 }
 
-/// Returns the type of a number that is computed from values of the given types. `scale` gives the
-/// number of its decimals from those of the operands.
+/// Returns the type of a number that is computed from values of the given types. `scale` computes
+/// the result's scale from the scales of the operands.
 pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) -> Option<FieldRef> {
     let is_float = |field: &Field| field.data_type().is_floating();
     if a.data_type().is_integer() && b.data_type().is_integer() {

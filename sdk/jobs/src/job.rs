@@ -36,7 +36,8 @@ const MAX_STEPS: usize = 200;
 pub struct JobFile {
     pub(crate) document: Document,
     pub(crate) steps: Vec<Step>,
-    /// The value for [`Context::may_hold_tables`].
+    /// Whether a `join` may keep a small input in each worker thread's memory, outside the job's
+    /// state. The value is passed on as [`Context::may_hold_tables`].
     may_hold_tables: Cell<bool>,
 }
 
@@ -202,8 +203,8 @@ impl JobFile {
                 add_steps: || step.add_to(pipeline, previous_output.as_ref(), &context, mode),
             };
             // `at_location` gives the transforms the step's line, for errors. `described_by` gives
-            // them the step's text, by which a finished job that is run again can tell if it has
-            // changed.
+            // them the step's text, which shows whether the job file has changed when a finished
+            // job is run again.
             let rows = pipeline
                 .at_location(self.document.location(step.node.line), || {
                     pipeline.described_by(&step.definition(), || pipeline.apply((), composite))

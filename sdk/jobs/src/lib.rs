@@ -1,6 +1,6 @@
 //! Job files for [Panewise](https://docs.rs/panewise): pipelines that are written in YAML. Their
-//! elements are rows whose fields are known only at run time. The built-in steps work on those rows
-//! by column, and an extension sees each as a [`Row`].
+//! elements are rows whose fields are known only at run time. The built-in steps process those rows
+//! a column at a time. A step that you write yourself sees each row as a [`Row`].
 //!
 //! The `panewise` command runs job files. Depend on this crate to add a [`Reader`], [`Writer`] or
 //! [`Transform`] of your own, and call [`main`] to get a program that runs job files with your

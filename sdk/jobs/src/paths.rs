@@ -1,5 +1,5 @@
-//! Tracks the files that a job reads and writes. A job that would read its own output fails
-//! validation, with the line of the step that writes that output.
+//! Tracks the files that a job file (a pipeline written in YAML) reads and writes. A job that would
+//! read its own output fails validation, with the line of the step that writes that output.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,5 @@
-//! Wrappers that serialize and deserialize a row as a plain map, for sources and sinks.
+//! Wrappers that serialize and deserialize a row as an ordinary map from field names to values, for
+//! sources and sinks.
 //!
 //! The serde form of a bare [`Row`] or [`Value`] is different, and is meant for checkpoints.
 
@@ -25,7 +26,7 @@ pub enum Decimals {
     Float,
 }
 
-/// A row that serde reads and writes as a plain map, in any format.
+/// A row that serde reads and writes as a map from field names to values, in any format.
 #[derive(Clone, Debug)]
 pub struct Record {
     /// The row.
@@ -40,10 +41,12 @@ impl Serialize for Record {
     }
 }
 
-/// A row for a sink that converts each value by the type of its column, as PostgreSQL and Avro do.
+/// A row for a sink that converts each value to the type that the destination's schema gives its
+/// column, as PostgreSQL and Avro do.
 ///
 /// Text is serialized as [`LocalText`], with the locale of its input (the decimal separator, the
-/// order of day and month, and the time zone). A decimal is text of the type `Number`.
+/// order of day and month, and the time zone). A decimal is serialized as text that is marked with
+/// `TextType::Number`.
 #[cfg(any(feature = "avro", feature = "postgres"))]
 #[derive(Clone)]
 pub(crate) struct TypedRecord<R = Row>(pub(crate) R);
@@ -76,7 +79,7 @@ impl From<Decimals> for OutputStyle {
     }
 }
 
-/// A value that serializes as plain data, without the type tags that a checkpoint has.
+/// A value that serializes as just its content, without the variant names that a checkpoint stores.
 pub(crate) struct OutputValue<'a> {
     pub(crate) value: &'a Value,
     pub(crate) style: OutputStyle,

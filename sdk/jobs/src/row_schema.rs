@@ -4,8 +4,11 @@
 //! that does not exist. Going upstream, the schema records which fields the steps use, so that a
 //! source can look for those columns or leave the other columns out.
 //!
-//! `flatten`, `join` and `select` are steps of a job file. A field's *path* is its name followed by
-//! the names of any nested fields.
+//! `flatten`, `join` and `select` are steps of a job file (a pipeline written in YAML). A field's
+//! *path* is its name followed by the names of any nested fields.
+//!
+//! A schema is *closed* if it lists all of the rows' fields, and *open* if the rows may have
+//! others. A *type* here is an Arrow data type, which is held as an Arrow `Field`.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
@@ -23,9 +26,9 @@ use crate::value::row::Row;
 /// The most fields in a schema, counting nested fields. Joins of joins can double the number of
 /// fields with each step.
 const MAX_FIELDS: usize = 100_000;
-/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. It
-/// then allows any field of theirs, and counts all as used. Nested `flatten` steps could otherwise
-/// double the work with each step.
+/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. The
+/// outer `flatten` then lets those inputs have any field, and counts all of their fields as used.
+/// Nested `flatten` steps could otherwise double the work with each step.
 const MAX_FLATTENED_SCHEMAS: usize = 64;
 
 /// The fields of one source that later steps use.
@@ -33,11 +36,13 @@ const MAX_FLATTENED_SCHEMAS: usize = 64;
 pub(crate) struct FieldUsage {
     /// The names of the used top-level fields, in order of first use.
     pub(crate) fields: RefCell<Vec<String>>,
-    /// The names among `fields` that are only read where a row may lack them.
+    /// The names among `fields` that are read only within `has` or `coalesce`, and that a row may
+    /// therefore lack.
     pub(crate) optional_fields: RefCell<Vec<String>>,
-    /// The texts of expressions that could each be the name of a field, as `net-total` could.
+    /// The texts of expressions (formulas over fields) that could each be the name of a field
+    /// instead. For example, `net-total` may be a subtraction or a name.
     pub(crate) possible_names: RefCell<Vec<String>>,
-    /// Whether an output would choose its columns by the source's first rows.
+    /// Whether a CSV or Parquet output needs `sample` to choose its columns or their types.
     pub(crate) wants_sample: Cell<bool>,
     /// The types of the source's fields.
     pub(crate) types: RefCell<SourceTypes>,
@@ -154,7 +159,8 @@ impl RowSchema {
         }
     }
 
-    /// Returns the type of a nested row, such as a join adds, if all of its fields have known types.
+    /// Returns the type of a nested row, such as a join adds, if all of its fields have known
+    /// types.
     fn struct_type(&self) -> Option<FieldRef> {
         let named = |(name, field): (String, Option<FieldRef>)| {
             Some(Field::clone(&*field?).with_name(name).with_nullable(true))
@@ -194,7 +200,8 @@ impl RowSchema {
             .collect()
     }
 
-    /// Returns whether any field that [`Self::typed_fields`] does not list is text.
+    /// Returns whether the rows may have fields that [`Self::typed_fields`] does not list, all of
+    /// which are text.
     #[cfg(feature = "parquet")]
     pub(crate) fn other_fields_are_text(&self) -> bool {
         match &self.others {
@@ -425,8 +432,9 @@ impl RowSchema {
         Ok(())
     }
 
-    /// Returns whether the rows are known to have a field that is named `text`. If that is not known
-    /// yet, the source is told to keep any such field.
+    /// Returns whether the rows are known to have a field that is named `text`. If the source's
+    /// fields are not known, this returns false, and records `text` so that the source keeps any
+    /// field of that name.
     pub(crate) fn has_field_named(&self, text: &str) -> bool {
         match &self.others {
             _ if self.nested(text).is_some() => true,

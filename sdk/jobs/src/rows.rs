@@ -1,7 +1,11 @@
-//! The collection that passes from one step of a job file to the next.
+//! The collection that passes from one step of a job file (a pipeline written in YAML) to the next.
 //!
 //! `combine`, `join`, `flatten`, `window` and `write` are steps of a job file. A `combine` groups
 //! rows by key and window, and aggregates each group.
+//!
+//! The built-in steps pass rows as a *table*: a collection of `TableRow`s, each of which refers to
+//! one row of a `RowBatch`, a group of rows that is stored by column. A *run* is a sequence of
+//! consecutive elements that refer to the same `RowBatch`.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -24,17 +28,20 @@ use crate::value::row::Row;
 #[derive(Clone)]
 pub struct Rows {
     pub(crate) table: PCollection<TableRow>,
-    /// The names of the key's parts, which are the `by` fields of the `combine`.
+    /// The names of the key's parts, which are the `by` fields of the `combine` that produced the
+    /// rows. The list is empty if the rows have no key.
     pub(crate) key_names: Vec<String>,
     pub(crate) schema: RowSchema,
     pub(crate) window_status: WindowStatus,
     /// The time zone of the rows' windows, if those are calendar windows.
     pub(crate) window_zone: Option<Zone>,
-    /// What is known of the input, if the rows come from one bounded input through steps that keep
-    /// no state and add no rows.
+    /// The properties of the `read` that the rows come from, by which a `join` chooses its method.
+    /// This is `None` unless that `read` is of bounded files, and only `filter`, `compute`,
+    /// `select`, `try_map` and broadcast joins have followed it.
     pub(crate) plain_input: Option<PlainInput>,
-    /// A flag that tells the `combine` which produced the rows that each of its groups must keep one
-    /// spelling of its key. An upsert needs that if no retraction removes the earlier spelling.
+    /// A flag that an upsert sink sets, and that the `combine` which produced the rows reads. If it
+    /// is set, the `combine` fails when one group's key is written in two ways, such as `1.5` and
+    /// `1.50`. The sink would treat those as two keys, and no retraction would remove the first.
     #[cfg_attr(not(any(feature = "kafka", feature = "postgres")), allow(dead_code))]
     pub(crate) needs_one_spelling: Arc<AtomicBool>,
 }
@@ -42,13 +49,13 @@ pub struct Rows {
 /// The properties of a bounded input, by which a `join` chooses its method.
 #[derive(Clone, Copy)]
 pub(crate) struct PlainInput {
-    /// The size of the input's files, if it is known.
+    /// An estimate of the input's size as uncompressed text, if it is known.
     pub(crate) bytes: Option<u64>,
     pub(crate) has_event_times: bool,
 }
 
-/// Replaces each run of rows that share a batch with the batch that `convert` gives, which must have
-/// as many rows.
+/// Replaces each run of rows with the `RowBatch` that `convert` gives, which must have as many rows
+/// as the run.
 fn map_runs(
     input: Batch<TableRow>,
     convert: impl Fn(&Selection<'_>) -> Result<RowBatch>,
@@ -63,7 +70,8 @@ fn map_runs(
     })
 }
 
-/// Returns a row in the form in which a step may keep it in state.
+/// Returns a row in the form in which a step may keep it in state. That form depends on `revision`,
+/// the version of the rules for stored values that the job first started with.
 pub(crate) fn stored_row(row: &TableRow, revision: &StateRevision) -> Row {
     let row = row.batch().row(row.index());
     if is_first_revision(revision) {
@@ -105,8 +113,8 @@ pub(crate) fn to_table(rows: PCollection<Row>) -> PCollection<TableRow> {
 pub(crate) enum WindowStatus {
     /// Each row is in one window.
     Normal,
-    /// A join has moved windowed rows to the global window, as every rule but `by_window` does, and
-    /// no `window` step has followed.
+    /// A join has moved windowed rows to the global window, as every join `rule` but `by_window`
+    /// does, and no `window` step has followed.
     RemovedByJoin,
     /// Each row has a copy in each of several sliding windows.
     Overlapping,
@@ -133,8 +141,8 @@ impl Rows {
         }
     }
 
-    /// Adds a step that replaces each run of rows with the batch that `convert` gives, which must
-    /// have as many rows, and the same keys.
+    /// Adds a step that replaces each run of rows with the `RowBatch` that `convert` gives, which
+    /// must have as many rows as the run, and the same keys.
     pub(crate) fn map_columns(
         self,
         name: &str,
@@ -148,7 +156,8 @@ impl Rows {
         }
     }
 
-    /// Applies transforms to the result of [`Self::into_keyed`]. They may keep the rows in state.
+    /// Applies transforms to the result of [`Self::into_keyed`]. Those transforms may keep the rows
+    /// in state.
     pub(crate) fn map_keyed(
         self,
         apply: impl FnOnce(PCollection<(Value, Row)>) -> PCollection<(Value, Row)>,
@@ -241,11 +250,13 @@ impl Rows {
         self.table.map(move |row| stored_row(&row, &revision))
     }
 
-    /// Returns the rows as plain maps, for a sink that serializes its elements with serde.
+    /// Returns the rows as maps from field names to values, for a sink that serializes its elements
+    /// with serde.
     pub fn into_records(self, decimals: Decimals) -> PCollection<Record> {
         // The formats that take decimals as text (CSV and SQL) need the same columns in each row.
         // The padding gives a row that a join left unmatched a null for each of the other side's
-        // fields. A null struct stays null, since it may go to a column of its own.
+        // fields. A null field that the input declares as a struct is not padded, since the sink
+        // may write the whole struct to one column.
         let padding = if decimals == Decimals::Text {
             self.schema.without_struct_fields().null_padding()
         } else {

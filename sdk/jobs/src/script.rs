@@ -1,4 +1,4 @@
-//! Runs a job on scripted input, for `panewise test`.
+//! Runs a job file (a pipeline written in YAML) on scripted input, for `panewise test`.
 //!
 //! A *script* is a YAML list of rows, watermarks and advances of processing time. It stands in for
 //! the job's sources. A *transcript* is a table of the panes that reach each `write`.
@@ -83,8 +83,8 @@ fn find_read<'r, 'a>(
     }
 }
 
-/// Returns `script` with one more entry. `is_batch` says that the job's real inputs are all
-/// bounded, so that the job has no watermarks or processing time to script.
+/// Returns `script` with one more entry. `is_batch` says that the sources which the job file names
+/// are all bounded, so that the job has no watermarks or processing time to script.
 fn append_entry(
     script: Script,
     entry: ScriptEntry,

@@ -1,4 +1,4 @@
-//! Decodes one step of a job file, and adds the step to a pipeline.
+//! Decodes one step of a job file (a pipeline written in YAML), and adds the step to a pipeline.
 //!
 //! A step is a YAML map. One key, the step's *keyword*, says what the step does: `read`, `write`,
 //! `window`, or the name of a registered [`Transform`] such as `filter`. The optional keys `name`
@@ -26,9 +26,9 @@ use crate::yaml::{Document, Entry, Node};
 /// The keywords of the steps that are not registered [`Transform`]s.
 const BUILT_IN_KEYWORDS: &[&str] = &["read", "write", "window"];
 
-/// The steps that record in the rows' schema each field that they use or keep in
-/// state. A source may leave out the fields that no step uses. Any step that is not listed is
-/// assumed to use all fields of its input.
+/// The steps that record, in their input's schema, each field that they use or keep in state. A
+/// source may leave out the fields that no step uses. Any step that is not listed is assumed to use
+/// all fields of its input.
 const STEPS_THAT_MARK_FIELDS: &[&str] = &[
     "window",
     "filter",
@@ -56,7 +56,8 @@ pub(crate) struct Step {
     /// The field names that the step's source declares in a header or a schema. Only a `read` sets
     /// them.
     pub(crate) declared_fields: DeclaredFields,
-    /// For a `read`, the conditions of the `filter` steps that all of its rows go to first.
+    /// For a `read`, the conditions of the `filter` steps that all of its rows pass through before
+    /// any other step.
     pub(crate) first_filters: Vec<Expression>,
 }
 
@@ -79,8 +80,8 @@ pub(crate) enum Action {
     Read {
         reader: Box<dyn Reader>,
         settings: Box<ReadSettings>,
-        /// The fields that later steps use. The pipeline is built several times, and the fields
-        /// accumulate over all builds.
+        /// The fields that later steps use. The pipeline is built several times, so that a source
+        /// can be configured with what its later steps use. The fields accumulate over all builds.
         usage: Rc<FieldUsage>,
     },
     Window(WindowStep),
@@ -213,7 +214,8 @@ impl Step {
         self.links.name.as_ref().unwrap_or(&self.keyword)
     }
 
-    /// Returns whether the step writes Parquet whose types it must infer.
+    /// Returns whether the step writes Parquet without a `schema` option, and so must infer the
+    /// column types.
     pub(crate) fn infers_parquet_types(&self) -> bool {
         let Some(options) = self.node.get("write") else {
             return false;
@@ -300,7 +302,7 @@ impl Step {
         Ok(rows)
     }
 
-    /// Returns all that defines the step, as text that does not depend on the layout of the file.
+    /// Returns the step's keys and values, as text that does not depend on the layout of the file.
     /// When a finished job is run again, this text shows whether the job has changed.
     pub(crate) fn definition(&self) -> String {
         let is_connector = matches!(self.action, Action::Read { .. } | Action::Write { .. });

@@ -1,6 +1,9 @@
-//! Follows the links between the steps of a job file, before any pipeline is built.
+//! Finds out which steps of a job file (a pipeline written in YAML) read the output of which other
+//! steps, before any pipeline is built.
 //!
-//! Steps are identified here by their index in the job file's list.
+//! Steps are identified here by their index in the job file's list. A step's *main input* is the
+//! step that its `from` names, or else the step just above. `read`, `filter`, `window`, `join` and
+//! `combine` (which aggregates by key and window) are kinds of step.
 
 use std::collections::BTreeSet;
 

@@ -1,11 +1,13 @@
-//! The serde form of a [`Value`]. Checkpoints store this form, so it must not change.
+//! The serde form of a [`Value`], the value of a field in a job file (a pipeline written in YAML).
+//! Checkpoints store this form, so it must not change.
 //!
-//! Null, booleans, whole numbers, text without a locale and lists are stored as themselves, so that
-//! a key in a checkpoint looks as it does in the data. Any other value is stored as a map with one
-//! entry, from the name of its type to its content.
+//! Null, booleans, whole numbers that fit in an `i64`, lists, and text that has the default locale
+//! and no declared type are stored as themselves, so that a key in a checkpoint looks as it does in
+//! the data. Any other value is stored as a map with one entry, from the name of a `Tagged` variant
+//! to the value's content.
 //!
-//! A *locale* is the way an input spells numbers and times: its decimal separator, its order of day
-//! and month, and its time zone. Text is "without a locale" if it has the default one.
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +23,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::value::Value;
 use crate::value::row::Row;
 
-/// A value that is stored together with the name of its type.
+/// A value that is stored together with the name of its variant.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Tagged {
@@ -31,10 +33,10 @@ enum Tagged {
     Float(u64),
     /// Text whose locale is not the default.
     Text(CompactString, Locale),
-    /// Text that has a declared type.
+    /// Text that its input declares to be a date, a UUID or another `TextType`.
     Typed(CompactString, Locale, TextType),
     Time(Timestamp),
-    /// A time that has the zone of its input.
+    /// An instant, with the time zone of the input that it was read from.
     ZonedTime(Timestamp, Zone),
     /// A number of microseconds.
     Duration(i64),

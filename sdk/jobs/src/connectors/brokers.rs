@@ -1,5 +1,5 @@
-//! The connectors that a job file's `read` or `write` step selects with the `type` `amqp`, `mqtt`
-//! or `tcp`, which all have the same options.
+//! The connectors for `type: amqp`, `type: mqtt` and `type: tcp` in the `read` and `write` steps of
+//! a job file (a pipeline written in YAML). All three have the same options.
 
 /// Defines a module with the reader and writer of one protocol. `$name` is both the `type` in a job
 /// file and the Cargo feature. `$module` is the protocol's module in `panewise::io`.

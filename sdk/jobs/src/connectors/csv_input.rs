@@ -1,4 +1,8 @@
-//! The source for `type: csv` in a job file, which copies only the columns that the job uses.
+//! The source for `type: csv` in a job file (a pipeline written in YAML). The source copies only
+//! the columns that the job uses.
+//!
+//! A file is decoded in *blocks* of whole records, and each block becomes one `RowBatch`, a group
+//! of rows that is stored by column.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -126,8 +130,8 @@ impl Decode<TableRow> for CsvColumns {
     fn begin(&self, blocks: &mut Blocks) -> Result<ColumnDecoder> {
         let csv = Decode::<Record>::begin(&self.csv, blocks)?;
         let names = csv.names();
-        // If the file lacks a field that the job uses, every column is read, so that the error for that
-        // field can list them.
+        // If the file lacks a field that the job uses, every column is read, so that the error for
+        // that field can list them.
         let has_used_fields = self.used.iter().all(|name| names.contains(name));
         let wanted = self.columns_to_read.as_ref().filter(|_| has_used_fields);
         let positions = (0..names.len())

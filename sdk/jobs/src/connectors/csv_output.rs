@@ -1,4 +1,7 @@
-//! The sink for `type: csv` in a job file.
+//! The sink for `type: csv` in a job file (a pipeline written in YAML).
+//!
+//! A *batch* is a `RowBatch`: a group of rows that is stored by column. *Part files* are the files
+//! that a sink publishes in a folder, one after another, while the job runs.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -32,8 +35,10 @@ struct CsvOutput {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    /// The name of each level of `field=value` folders, and the formula for its value.
     #[serde(default)]
     partition_by: NamedFields<Expression>,
+    /// Whether each window gets one file.
     #[serde(default)]
     per_window: bool,
     separator: Option<Separator>,
@@ -41,7 +46,7 @@ struct CsvOutput {
     #[serde(default)]
     for_spreadsheet: bool,
     /// Whether to write numbers with a decimal comma, as in `1234,50`. Text, which includes every
-    /// unconverted field of a CSV input, keeps its spelling.
+    /// unconverted field of a CSV input, is written unchanged.
     #[serde(default)]
     decimal_comma: bool,
 }
@@ -174,7 +179,7 @@ fn write_field(
 
 impl CsvRows {
     /// Appends rows of one batch straight from its columns. Returns `None` if the rows have nested
-    /// values, or do not have just the file's columns.
+    /// values, or if their columns are not exactly the file's columns.
     fn write_flat(&self, batch: &RowBatch, rows: &[TableRow], bytes: &mut Vec<u8>) -> Option<()> {
         if batch.records.is_some() || self.decimal_comma || !self.padding.is_empty() {
             return None;

@@ -1,6 +1,8 @@
-//! What the readers of files have in common.
+//! The code that the file sources of a job file (a pipeline written in YAML) share.
 //!
-//! A file is decoded in *blocks*, which are runs of whole records, and each block becomes one batch.
+//! A file is decoded in *blocks* of whole records, and each block becomes one *batch*: a
+//! `RowBatch`, which is a group of rows that is stored by column. A *partition folder* is a folder
+//! named `field=value`, as in Hive, which gives that field to each row of the files in it.
 
 use std::path::Path;
 
@@ -67,7 +69,8 @@ impl TryFrom<String> for Separator {
     }
 }
 
-/// Returns an estimate of the size, as text, of the local files that a pattern matches.
+/// Returns an estimate of the total size, as uncompressed text, of the local files that a glob
+/// pattern matches.
 pub(super) fn text_bytes(pattern: &Path) -> Option<u64> {
     let mut total = None;
     for path in glob::glob(pattern.to_str()?).ok()? {
@@ -83,7 +86,8 @@ pub(super) fn text_bytes(pattern: &Path) -> Option<u64> {
     total
 }
 
-/// Returns the names of those columns of the input's first batch that do not come from its folders.
+/// Returns the names of those columns of the input's first batch that do not come from partition
+/// folders.
 fn own_columns<F: Decode<TableRow>>(files: &Files<F, TableRow>) -> Option<Vec<String>> {
     files
         .partition_names()
@@ -134,8 +138,9 @@ where
     }
 }
 
-/// Completes the batch of a block with its origins and with the fields of the file's `field=value`
-/// folders, and adds its rows to `decoded`. `starts` holds the offset of each row in the block.
+/// Completes the batch of a block with the file and line of each row, and with the fields of the
+/// file's partition folders, and adds its rows to `decoded`. `starts` holds the offset of each row
+/// in the block.
 pub(super) fn finish_batch(
     mut batch: RowBatch,
     block: &Block,
@@ -145,7 +150,7 @@ pub(super) fn finish_batch(
 ) {
     for (name, text) in decoded.origin.partition() {
         let folder_value = options.folder_value(text.as_deref());
-        // A field in the file wins over a folder.
+        // A field in the file overrides a partition folder's field of the same name.
         if !batch.has_field(name) {
             batch.set(name, Column::Constant(folder_value));
         } else if batch.records.is_some() {

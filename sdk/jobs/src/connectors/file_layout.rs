@@ -1,5 +1,9 @@
-//! The options `parts`, `partition_by` and `per_window`, which say how a `write` divides its rows
-//! among files, whatever their format.
+//! The options `parts`, `partition_by` and `per_window`, which say how the `write` step of a job
+//! file (a pipeline written in YAML) divides its rows among files, whatever the format of the
+//! files.
+//!
+//! A *partition folder* is a folder named `field=value`, as in Hive, which holds the rows that have
+//! that value. An *expression* is a formula over a row's fields.
 
 use std::path::PathBuf;
 
@@ -17,7 +21,8 @@ use crate::value::Value;
 
 /// The way in which a `write` divides its rows among files.
 pub(super) struct FileLayout<'a> {
-    /// Whether files appear at each checkpoint, even in a batch.
+    /// Whether the output is a folder in which files are published at each checkpoint, even if the
+    /// input is bounded.
     pub(super) parts: bool,
     /// The name of each level of `field=value` folders, and the expression for its value.
     pub(super) partition_by: &'a NamedFields<Expression>,
@@ -27,8 +32,9 @@ pub(super) struct FileLayout<'a> {
     pub(super) decimal_comma: bool,
 }
 
-/// Returns the [`FileLayout`] of a struct of options that has its first three fields. The options
-/// cannot hold a layout, because serde's `flatten` would let unknown options pass.
+/// Returns the [`FileLayout`] for a struct of options that has the fields `parts`, `partition_by`
+/// and `per_window`. That struct cannot embed a `FileLayout` with serde's `flatten`, because
+/// unknown options would then not be reported.
 macro_rules! layout_of {
     ($options:expr) => {
         $crate::connectors::file_layout::FileLayout {
@@ -107,7 +113,8 @@ impl FileLayout<'_> {
         Ok(context.output(path, self.is_folder()))
     }
 
-    /// Returns whether a field is left out of the files, because a folder has its value.
+    /// Returns whether a field is left out of the files, because the name of a partition folder
+    /// holds its value.
     pub(super) fn leaves_out(&self, field: &str) -> bool {
         self.partition_by.names().any(|name| name == field)
     }
@@ -135,7 +142,8 @@ impl FileLayout<'_> {
         }
         if self.per_window {
             parts = parts.with_window_files(records.info().strategy.lateness);
-            // The rows go to the one writer, in a form that can cross between processes.
+            // One file for each window needs all rows to reach a single writer. They are sent as
+            // `Row`s, which can be serialized to cross between processes.
             let rows = records.map(|row| row.batch().row(row.index()));
             records = to_table(rows.reshuffle_locally().parallelism(1));
         }

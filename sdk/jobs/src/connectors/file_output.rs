@@ -1,4 +1,5 @@
-//! The writers of the types `jsonl` and `text`, and of the type `discard`, which writes nothing.
+//! The sinks for `type: jsonl`, `type: text` and `type: discard` (which writes nothing) in a job
+//! file (a pipeline written in YAML).
 //!
 //! *Part files* are the files that a sink publishes in a folder, one after another, while the job
 //! runs.
@@ -26,6 +27,8 @@ impl Serialize for JsonRow {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let batch = self.0.batch();
         let row = self.0.index();
+        // Rows from an input without a schema, such as JSON, keep their fields in `records` and not
+        // in columns.
         if batch.records.is_some() {
             return Record {
                 row: batch.row(row),
@@ -59,8 +62,10 @@ struct LineOutputOptions {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    /// The name of each level of `field=value` folders, and the formula for its value.
     #[serde(default)]
     partition_by: NamedFields<Expression>,
+    /// Whether each window gets one file.
     #[serde(default)]
     per_window: bool,
 }

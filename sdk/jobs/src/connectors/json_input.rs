@@ -1,7 +1,9 @@
-//! The readers of the types `jsonl`, which has an object on each line, and `json`, which has one
-//! array of objects.
+//! The sources for `type: jsonl` (an object on each line) and `type: json` (one array of objects)
+//! in a job file (a pipeline written in YAML).
 //!
-//! Each object is validated and kept as text. Only the fields that the job uses become columns.
+//! Each object is validated and kept as text. Only the fields that the job uses become columns. A
+//! file is decoded in *blocks* of whole objects. A `Token` is the position of one value in an
+//! object's text.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +25,7 @@ use crate::steps::Reader;
 use crate::table::{Column, RowBatch, TableRow};
 use crate::value::row::Row;
 
-/// The most rows from which the columns of a CSV output are taken.
+/// The most rows that are sampled to choose the columns of a CSV or Parquet output.
 const MAX_HEADER_ROWS: usize = 10_000;
 /// The most blocks of the input that are read for those rows, which limits their memory.
 const MAX_HEADER_BLOCKS: usize = 64;
@@ -120,9 +122,10 @@ fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expres
     kept
 }
 
-/// Fails if no row of the input has one of the `optional` fields, and the first rows have a field of
-/// nearly the same name that the job does not use. The input is read beyond its first rows only if
-/// they have such a field.
+/// Detects a misspelt name among the `optional` fields, which the job reads only within `has` or
+/// `coalesce`. Fails if no row of the input has such a field, and the first rows have a field of
+/// nearly the same name that is not among the `used` fields. The input is read beyond its first
+/// rows only if they have a field with such a similar name.
 fn check_optional_fields<F: Decode<TableRow>>(
     files: &Files<F, TableRow>,
     used: &[String],
@@ -226,7 +229,8 @@ impl<F: JsonItems + Send + Sync + 'static> Decoder<TableRow> for JsonColumns<F> 
         let buffer = records.append_block(bytes.to_vec().into());
         let mut objects = Vec::new();
         let mut starts = Vec::new();
-        // The token of each name, for one row after another.
+        // `tokens` holds the first row's token for each of `names`, then the second row's, and so
+        // on.
         let mut tokens = Vec::new();
         for item in F::items(block) {
             let first_token = tokens.len();

@@ -1,4 +1,4 @@
-//! The type `kafka`, for reading and writing topics.
+//! The source and the sink for `type: kafka` in a job file (a pipeline written in YAML).
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
 //! gives as its `type`.
@@ -75,10 +75,12 @@ struct KafkaOutput {
     url: String,
     #[serde(default)]
     format: MessageFormat,
-    /// The expression whose text is the key of each message.
+    /// The expression (a formula over a row's fields) whose value, as text, is the key of each
+    /// message.
     key: Option<Expression>,
-    /// Whether to write the results of a `combine` as upserts: the message's key is the result's
-    /// key and window, and a deleted result is a tombstone.
+    /// Whether to write the results of a `combine` step (an aggregation by key and window) as
+    /// upserts: the message's key is the result's key and window, and a deleted result is a
+    /// tombstone.
     #[serde(default)]
     upserts: bool,
     /// The name of the sink's transactions. Jobs that write to one topic need different names.

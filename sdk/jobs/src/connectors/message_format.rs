@@ -1,4 +1,5 @@
-//! The `format` option of Kafka, MQTT, AMQP and TCP, which says how a message encodes a row.
+//! The `format` option of Kafka, MQTT, AMQP and TCP in a job file (a pipeline written in YAML),
+//! which says how a message encodes a row.
 
 use std::sync::Arc;
 
@@ -75,7 +76,7 @@ impl Decode<Record> for MessageCodec {
                     row: Arc::unwrap_or_clone(row),
                     decimals: Decimals::Json,
                 }),
-                // The codec says what is wrong with the message.
+                // The message is not a JSON object. `codec::Json` gives the error that says why.
                 _ => codec::Json.decode(topic, bytes),
             },
             Self::Text => {

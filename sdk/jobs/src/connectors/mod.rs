@@ -1,4 +1,5 @@
-//! The built-in sources and sinks, which a `read` or `write` step names as its `type`.
+//! The built-in sources and sinks, which the `read` and `write` steps of a job file (a pipeline
+//! written in YAML) select with their `type` option.
 
 #[cfg(any(feature = "amqp", feature = "mqtt", feature = "tcp"))]
 mod brokers;

@@ -1,4 +1,4 @@
-//! The type `parquet`, for reading and writing Parquet files.
+//! The source and the sink for `type: parquet` in a job file (a pipeline written in YAML).
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
 //! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
@@ -80,8 +80,8 @@ fn to_row_batch(
             return Err(Error::failed(cause).help("`select` the other columns"));
         }
         let mut column = Column::from_arrow(field, array, options.locale);
-        // Under revision 0 of the state, a date or a local time was an instant in UTC, and the stored
-        // keys have that form.
+        // A job that first started under revision 0 of the rules for keys and stored values must
+        // keep those rules. They read a date or a local time as an instant in UTC.
         if is_first_revision
             && array.data_type().is_temporal()
             && let Some((micros, _)) =
@@ -110,12 +110,14 @@ struct ParquetOutput {
     /// Whether `path` is a folder, into which part files are written as the job runs.
     #[serde(default)]
     parts: bool,
+    /// The name of each level of `field=value` folders, and the formula for its value.
     #[serde(default)]
     partition_by: NamedFields<Expression>,
+    /// Whether each window gets one file.
     #[serde(default)]
     per_window: bool,
     /// The schema of the files, in Parquet's own notation, `message NAME { … }`. By default, the
-    /// schema follows from the values.
+    /// schema is inferred from the values.
     schema: Option<String>,
 }
 
@@ -146,14 +148,16 @@ impl Writer for ParquetOutput {
     }
 }
 
-/// Returns a rejected row as JSON. A row that JSON cannot hold, as with a NaN, is given as plain text.
+/// Returns a rejected row as JSON. A row that JSON cannot hold, as with a NaN, is given in its
+/// `Debug` form.
 fn row_as_json(row: &TableRow) -> String {
     let row = Value::Map(row.batch().row(row.index()).into());
     to_json(&row).unwrap_or_else(|_| format!("{row:?}"))
 }
 
 /// Fails unless the type of every column is known before the job runs. The files of a folder must
-/// agree on their types, because a reader would otherwise cast the values of some files.
+/// agree on their types, because a program that reads the folder would otherwise cast the values of
+/// some files.
 fn check_types_are_known(
     columns: &[(String, Option<FieldRef>)],
     are_others_typed: bool,

@@ -1,5 +1,5 @@
-//! The types `postgres`, which reads a query or writes a table, and `postgres_changes`, which reads
-//! a table by change data capture.
+//! The PostgreSQL connectors of a job file (a pipeline written in YAML). `type: postgres` reads a
+//! query or writes a table, and `type: postgres_changes` reads a table by change data capture.
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
 //! gives as its `type`.
@@ -58,8 +58,8 @@ impl Reader for ChangesInput {
 struct TableOutput {
     url: String,
     table: String,
-    /// Whether to write the results of a `combine` as upserts, with one row for each key and
-    /// window.
+    /// Whether to write the results of a `combine` step (an aggregation by key and window) as
+    /// upserts, with one row for each key and window.
     #[serde(default)]
     upserts: bool,
     /// The name under which the sink records its commits in the table `panewise_commits`. Jobs that

@@ -1,4 +1,5 @@
-//! The source for `type: text` in a job file, for which each line becomes a row with the field `line`.
+//! The source for `type: text` in a job file (a pipeline written in YAML). Each line becomes a row
+//! with the field `line`.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -26,7 +27,8 @@ impl Reader for TextInput {
         let files = Text::<String>::new(input.context.pattern(&options.path)).map_format(|_| lines);
         input.types = SourceTypes::Text;
         if input.lookup != FieldLookup::Skip {
-            // Folders add fields only as far as their files exist already.
+            // A folder named `field=value` adds a field to the rows of its files. Only the folders
+            // of files that exist already are known here.
             let folders = files.partition_names().unwrap_or_default();
             _ = input
                 .declared_fields

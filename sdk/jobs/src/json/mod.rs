@@ -1,5 +1,6 @@
-//! Reads JSON as the values of a job file. Unlike `serde_json`, this keeps every digit of a number,
-//! and can find the fields that a job uses without decoding the others.
+//! Reads JSON as the field values of a job file (a pipeline written in YAML). Unlike `serde_json`,
+//! this module keeps every digit of a number, and can find the fields that a job uses without
+//! decoding the others.
 //!
 //! If an object has a key twice, the last value counts, as in JavaScript and Python.
 
@@ -39,8 +40,10 @@ fn significant_digits(text: &str) -> CompactString {
     digits.trim_matches('0').into()
 }
 
-/// Returns the value of a number in JSON's syntax. An integer is a decimal, and any other number is
-/// a float if that has the same digits. A number that neither can hold stays as it is written.
+/// Returns the value of a number in JSON's syntax. An integer becomes a `Decimal`. Any other number
+/// becomes a float if the float has the same significant digits, and otherwise a `Decimal`. A
+/// number that neither can hold, or that has an exponent and is not an exact float, is kept as
+/// text.
 pub(crate) fn number_of(text: &str) -> Value {
     if text == "-0" {
         return (-0.0).into();

@@ -1,7 +1,8 @@
 //! Validates JSON text and finds the bounds of its values, without decoding them.
 //!
 //! The scanner accepts the same text as `serde_json`, and also numbers of any size. Each method
-//! returns `None` for invalid text, and `serde_json` then supplies the message.
+//! returns `None` for invalid text, and the caller then parses that text with `serde_json` to get
+//! an error message.
 
 use std::ops::Range;
 
@@ -33,8 +34,8 @@ impl Token {
     }
 }
 
-/// Returns a mask whose lowest set bit is in the first of eight bytes that is a quote, a backslash
-/// or a control character.
+/// Searches the eight bytes of `word` for a quote, a backslash or a control character. The lowest
+/// set bit of the result is in the first such byte, and the result is 0 if there is none.
 #[inline(always)]
 fn special_bytes(word: u64) -> u64 {
     const ONES: u64 = u64::from_le_bytes([1; 8]);

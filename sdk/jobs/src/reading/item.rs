@@ -1,4 +1,5 @@
-//! The element types of the sources that give one row at a time.
+//! The element types of the sources that give one row at a time, as opposed to columns of many
+//! rows, to a job file (a pipeline written in YAML).
 
 use std::borrow::Cow;
 

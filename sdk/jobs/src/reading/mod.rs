@@ -1,11 +1,15 @@
-//! The part of a `read` step that all source types share: event times, the watermark, the locale,
-//! and rejects (the records that are set aside as dead letters).
+//! The part of the `read` step of a job file (a pipeline written in YAML) that all sources share:
+//! event times, the watermark, the locale, and rejects (the records that are set aside as dead
+//! letters).
 //!
-//! A *locale* says how an input spells numbers and times: its decimal separator, its order of day
-//! and month, and its time zone.
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone. An *expression* is a formula over a row's fields, such as
+//! `timestamp(sold_at)`. A *partition folder* is a folder named `field=value`, as in Hive, which
+//! gives that field to each row of the files in it.
 //!
 //! The pipeline is *built* several times: first to record which fields the steps use, then to look
-//! up which fields each source has, and last to configure the sources with both.
+//! up which fields each source has, and last to configure the sources with the results of those two
+//! builds.
 
 mod item;
 mod pruning;
@@ -46,7 +50,8 @@ pub(crate) struct ReadSettings {
     /// The expression that gives each row's event time.
     event_time: Option<Expression>,
     /// How far the watermark trails the latest event time. `replay` is another name for this
-    /// option, for a bounded input that the lag turns into a stream.
+    /// option, which suits a bounded input: with a lag, such an input is read as if it were a
+    /// stream.
     #[serde(alias = "replay")]
     watermark_lag: Option<FixedDuration>,
     /// The expression that gives the time at which each row originally arrived. Processing time
@@ -57,7 +62,7 @@ pub(crate) struct ReadSettings {
     /// How long a split (a part of the input, such as a Kafka partition) may be silent before it
     /// stops holding the watermark back.
     idle_after: Option<FixedDuration>,
-    /// Whether the watermark advances with the wall clock while the input is idle.
+    /// Whether the watermark advances with the wall clock while the input has no new rows.
     #[serde(default)]
     advance_when_idle: bool,
     /// How far ahead of the wall clock an event time may be and still advance the watermark.
@@ -104,9 +109,11 @@ impl ReadSettings {
         }
     }
 
-    /// Returns the pruning of a source whose rows all go to `filters` first.
+    /// Returns the test by which a source skips the partition folders whose rows `filters` would
+    /// remove. All of the source's rows must pass through `filters` before any other step.
     pub(crate) fn pruning(&self, filters: &[Expression]) -> Arc<PartitionPruning> {
-        // The rows of a stream move its watermark, even if they are then removed.
+        // A stream skips no folder, because even the rows that a filter removes advance the
+        // watermark.
         let filters = if self.watermark_lag.is_some() {
             &[]
         } else {
@@ -135,8 +142,8 @@ impl ReadSettings {
     /// Returns the extractor of the times that `expression` gives.
     ///
     /// A row without a valid time gives a `Reject`, which fails the job unless the step has
-    /// `rejects`. With `rejects`, the extractor also evaluates `clock`, so that a row without a valid
-    /// processing time is set aside too.
+    /// `rejects`. With `rejects`, the extractor also evaluates `clock`, so that a row without a
+    /// valid processing time is set aside too.
     fn time_extractor(&self, expression: &Expression, input_name: &str) -> TimeExtractor {
         TimeExtractor {
             expression: expression.clone(),
@@ -205,12 +212,13 @@ pub struct Input<'a> {
     pub(crate) lookup: FieldLookup,
     /// The schema of the rows that the step will give.
     pub(crate) schema: RowSchema,
-    /// The conditions of the `filter` steps that all of the input's rows go to first.
+    /// The conditions of the `filter` steps that all of the input's rows pass through before any
+    /// other step.
     pub(crate) filters: &'a [Expression],
     pub(crate) pruning: Arc<PartitionPruning>,
-    /// The types of the source's fields.
+    /// The Arrow types of the source's fields.
     pub(crate) types: SourceTypes,
-    /// An estimate of the input's size as text, if it is known.
+    /// An estimate of the input's size as uncompressed text, if it is known.
     pub(crate) bytes: Option<u64>,
 }
 
@@ -249,8 +257,8 @@ impl Input<'_> {
         Some(names)
     }
 
-    /// Returns a test of whether a file in `field=value` folders can have rows that the job's first
-    /// filters keep.
+    /// Returns a test of whether a file in the given partition folders can have rows that pass
+    /// `filters`.
     pub(crate) fn partition_filter(&self) -> impl Fn(&[(String, Option<String>)]) -> bool + use<> {
         let pruning = Arc::clone(&self.pruning);
         move |folders| pruning.keeps(folders)
@@ -284,8 +292,8 @@ impl Input<'_> {
         })
     }
 
-    /// Works like [`Self::read`] for a source of columnar batches, which has applied the step's
-    /// [`TextOptions`] already.
+    /// Works like [`Self::read`] for a source whose rows are stored by column, and which has
+    /// applied the step's [`TextOptions`] already.
     pub(crate) fn read_table(self, source: impl Source<Item = TableRow>) -> Result<Rows> {
         let plain_input = PlainInput {
             bytes: self.bytes,
@@ -298,7 +306,8 @@ impl Input<'_> {
         })
     }
 
-    /// Reads a source. `append_times` computes the times of its items, and `to_table` converts them.
+    /// Reads a source. `append_times` computes the times of its items, and `to_table` converts the
+    /// items to rows that are stored by column.
     fn read_with<S: Source>(
         mut self,
         source: S,

@@ -1,4 +1,8 @@
-//! Skips the files in those `field=value` folders that a job's first `filter` steps rule out.
+//! Partition pruning: skips the files whose rows would all be removed by the `filter` steps that
+//! directly follow a `read` in a job file (a pipeline written in YAML).
+//!
+//! A *partition folder* is a folder named `field=value`, as in Hive, which gives that field to each
+//! row of the files in it.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,10 +15,10 @@ use crate::value::row::Row;
 pub(crate) struct PartitionPruning {
     filters: Vec<Expression>,
     options: TextOptions,
-    /// The fields that the files hold themselves. Their values win over those of folders, so a folder
-    /// of such a name rules nothing out.
+    /// The fields that are stored in the files. A stored value overrides the value of a partition
+    /// folder with the same field name, so such a folder is never a reason to skip a file.
     own_fields: OnceLock<Vec<String>>,
-    /// Whether every file passes for the moment.
+    /// Whether pruning is turned off, which `describe_first_file` does temporarily.
     is_suspended: AtomicBool,
 }
 
@@ -40,8 +44,8 @@ impl PartitionPruning {
             || !self.filters.iter().any(|filter| filter.excludes(&known))
     }
 
-    /// Calls `describe`, which looks at the source's first file. If that gives nothing, as when every
-    /// file is skipped, `describe` is called again with no file skipped.
+    /// Calls `describe`, which looks at the source's first file. If that gives nothing, as when
+    /// every file is skipped, `describe` is called again with no file skipped.
     pub(crate) fn describe_first_file<T>(&self, describe: impl Fn() -> Option<T>) -> Option<T> {
         describe().or_else(|| {
             if self.filters.is_empty() {
@@ -54,7 +58,7 @@ impl PartitionPruning {
         })
     }
 
-    /// Learns from the source's first file which fields the files hold themselves.
+    /// Learns from the source's first file which fields are stored in the files.
     pub(crate) fn find_own_fields(&self, fields_of_first_file: impl Fn() -> Option<Vec<String>>) {
         if !self.filters.is_empty() {
             _ = self.own_fields.set(

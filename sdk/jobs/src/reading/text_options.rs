@@ -1,4 +1,8 @@
-//! The options of a `read` that say what the text of its input means.
+//! The options that say how the `read` step of a job file (a pipeline written in YAML) interprets
+//! text: the locale, and the texts that stand for a missing value.
+//!
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -10,7 +14,7 @@ use crate::table::Column;
 use crate::value::Value;
 use crate::value::row::Row;
 
-/// The way in which an input spells numbers, times and missing values.
+/// The way in which an input writes numbers, times and missing values.
 #[derive(Clone, Default)]
 pub(crate) struct TextOptions {
     pub(crate) locale: Locale,
@@ -28,8 +32,8 @@ impl TextOptions {
         self.missing.iter().any(|missing| missing == text)
     }
 
-    /// Returns whether a value stands for null. Text must be spelled as in `missing`, whereas a typed
-    /// number must only be equal.
+    /// Returns whether a value stands for null. Text must match an entry of `missing` exactly. A
+    /// number also matches an entry that is numerically equal, as -1.0 matches `-1`.
     fn is_missing_value(&self, value: &Value) -> bool {
         let is_equal = |missing: &String| {
             let number = Value::from(missing.as_str()).to_numeric();
@@ -62,7 +66,8 @@ impl TextOptions {
         }
     }
 
-    /// Applies `missing` to the `len` rows of a column that has the locale already.
+    /// Replaces each missing value among the `len` rows of a column with null. The column must have
+    /// the locale already.
     pub(crate) fn missing_to_null(&self, column: Column, len: usize) -> Column {
         match &column {
             _ if self.missing.is_empty() => column,
@@ -86,7 +91,8 @@ impl TextOptions {
         }
     }
 
-    /// Returns the value of a `field=value` folder.
+    /// Returns the value that a folder named `field=value` gives to its rows. `text` is the part
+    /// after the `=`.
     pub(crate) fn folder_value(&self, text: Option<&str>) -> Value {
         match text {
             Some(text) if !self.is_missing(text) => {

@@ -1,4 +1,10 @@
-//! Computes the event times, or the recorded processing times, of an input's rows.
+//! Computes the event time of each row of an input, or the time at which the row originally
+//! arrived, which then serves as processing time.
+//!
+//! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
+//! pipeline written in YAML). A *locale* is an input's conventions for numbers and times: its
+//! decimal separator, its order of day and month, and its time zone. A *reject* is a row that is
+//! set aside as a dead letter.
 
 use arrow_array::{Array, Int64Array};
 use panewise::BoxError;
@@ -15,7 +21,7 @@ use crate::value::row::RowOrigin;
 /// The most rows whose times are computed together.
 const MAX_ROWS_AT_ONCE: usize = 512;
 
-/// Reads a value as a time. Text that has no locale of its own is read in `locale`.
+/// Reads a value as a time. Text that has the default locale is read in `locale`.
 pub(super) fn to_time(mut value: Value, locale: Locale) -> Result<Timestamp, String> {
     value.localize(locale);
     value.time()
@@ -60,7 +66,8 @@ impl TimeExtractor {
         })
     }
 
-    /// Returns the times that an expression gives by column, if every row has one.
+    /// Evaluates an expression for all of `rows` at once, and returns the times in microseconds.
+    /// Returns `None` if the rows must be evaluated one at a time, as when a row has no time.
     fn column(&self, expression: &Expression, rows: &Selection<'_>) -> Option<Int64Array> {
         let column = expression.try_column(rows)?;
         if matches!(column, Column::Text(_, locale) if locale != self.locale) {
@@ -70,13 +77,15 @@ impl TimeExtractor {
         (micros.null_count() == 0).then_some(micros)
     }
 
-    /// Appends the time of each row. Stops at the first row that has none, and returns it as a reject.
+    /// Appends the time of each row. Stops at the first row that has none, and returns it as a
+    /// reject.
     pub(super) fn append_times(
         &self,
         elements: &[TableRow],
         times: &mut Vec<Timestamp>,
     ) -> Result<(), BoxError> {
-        // The rows after a reject are passed in again, so the work that can be wasted is kept small.
+        // After a reject, the caller passes the following rows in again, so their times are
+        // computed twice. Small chunks limit that wasted work.
         for rows in elements.chunks(MAX_ROWS_AT_ONCE).flat_map(Selection::runs) {
             let is_checked = self
                 .also_checked

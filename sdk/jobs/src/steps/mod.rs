@@ -1,5 +1,6 @@
-//! The traits that the steps of a job file implement, and the built-in steps that transform rows.
-//! Built-in steps are registered with `typetag`, in the same way as a user's steps.
+//! The traits that the steps of a job file (a pipeline written in YAML) implement, and the built-in
+//! steps that transform rows. Built-in steps are registered with `typetag`, in the same way as a
+//! user's steps.
 
 mod combine;
 mod join;

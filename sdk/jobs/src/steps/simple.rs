@@ -1,7 +1,8 @@
 //! The built-in steps that need no key: `filter`, `compute`, `select`, `explode`, `flatten`,
 //! `final_values` and `with_panes`.
 //!
-//! These are steps of a job file, and `typetag` registers each under its keyword. `Context::check`
+//! These are steps of a job file (a pipeline written in YAML), and `typetag` registers each under
+//! the YAML key that selects it. An *expression* is a formula over a row's fields. `Context::check`
 //! fails if an expression reads a field that the rows are known to lack.
 
 use arrow_schema::DataType;

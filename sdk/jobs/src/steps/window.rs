@@ -1,5 +1,6 @@
-//! The `window` step. Its map has at most one window function, such as `fixed`, together with
-//! settings such as `trigger` and `mode`. Whatever the map leaves out is inherited from the input.
+//! The `window` step of a job file (a pipeline written in YAML). The step's YAML map has at most
+//! one window function, such as `fixed`, together with settings such as `trigger` and `mode`.
+//! Whatever the map leaves out is inherited from the input.
 
 use panewise::Result;
 use panewise::prelude::*;
@@ -82,8 +83,8 @@ impl WindowSettings {
 /// A decoded `window` step.
 pub(crate) struct WindowStep {
     window: Window,
-    /// The status that the window function gives to rows, which says whether each row is then in
-    /// several windows, or `None` if the step has only settings.
+    /// Whether the step's window function puts each row in one window or in several, or `None` if
+    /// the step has no window function.
     new_status: Option<WindowStatus>,
     /// The time zone of a calendar window.
     zone: Option<Zone>,
@@ -101,8 +102,8 @@ impl WindowStep {
             WindowSettings::KEYS,
             &[],
         )?;
-        // A *grid* describes fixed or sliding windows. Its overlap is the largest number of windows
-        // that contain one instant.
+        // A *grid* describes fixed or sliding windows. `windows_per_element` is the largest number
+        // of windows that contain one instant.
         let new_status = function.as_ref().map(|function| match function.grid() {
             Some(grid) if grid.windows_per_element() > 1 => WindowStatus::Overlapping,
             _ => WindowStatus::Normal,

@@ -5,8 +5,8 @@
 //! always an error.
 //!
 //! A *variable* is `${NAME}` in a scalar. An *expression* is a formula over a row's fields, such as
-//! `price * count`. `typetag` registers the types that implement a job file's steps and connectors,
-//! each under its name.
+//! `price * count`. `typetag` registers the Rust types that implement the steps and connectors of a
+//! job file (a pipeline written in YAML), each under its name.
 
 use std::cell::Cell;
 
@@ -150,7 +150,7 @@ impl<'a> NodeDeserializer<'a> {
     }
 }
 
-/// Returns whether text is an integer in its usual spelling, unlike `007` or `+7`.
+/// Returns whether text is an integer in its usual form, unlike `007` or `+7`.
 fn is_canonical_integer(text: &str) -> bool {
     text.parse::<i64>()
         .is_ok_and(|number| number.to_string() == text)

@@ -1,5 +1,5 @@
-//! The error of decoding YAML with serde. Its messages are for authors of job files, so they avoid
-//! the Rust type names that serde's own messages have.
+//! The error of decoding YAML with serde. Its messages are for authors of job files (pipelines
+//! written in YAML), so they avoid the Rust type names that serde's own messages have.
 
 use std::fmt;
 

@@ -124,9 +124,9 @@ impl Node {
         Some(entry.value)
     }
 
-    /// Appends the node to `output`, in a form that does not depend on the layout of the file. A
-    /// finished job that is run again compares this form with the stored one, so the form must not
-    /// change.
+    /// Appends the node to `output`, in a form that does not depend on the layout of the file. When
+    /// a finished job is run again, this form is compared with the form stored by the earlier run,
+    /// so the form must not change.
     pub(crate) fn write_canonical(&self, output: &mut String) {
         output.push('(');
         match &self.content {
@@ -157,7 +157,8 @@ impl Node {
     }
 }
 
-/// A parsed YAML file: a job file or a test script.
+/// A parsed YAML file: a job file (a pipeline written in YAML), or the scripted input for
+/// `panewise test`.
 pub(crate) struct Document {
     pub(crate) path: PathBuf,
     pub(crate) root: Node,

@@ -1,8 +1,9 @@
-//! Substitutes the variables `${NAME}` and `${NAME:-DEFAULT}` in the values of a job file.
+//! Substitutes the variables `${NAME}` and `${NAME:-DEFAULT}` in the values of a job file (a
+//! pipeline written in YAML).
 //!
 //! Variables are substituted after the YAML has been parsed, so they cannot change the structure of
-//! the file. In an expression (a formula in CEL's syntax, such as that of a `filter`), a variable
-//! becomes a text literal, so it cannot inject code either.
+//! the file. In an expression (a formula in the Common Expression Language, such as the condition
+//! of a `filter` step), a variable becomes a text literal, so it cannot inject code either.
 
 use panewise::Result;
 
@@ -85,7 +86,8 @@ fn append_to_expression(
 ) -> Result<(), String> {
     let escaped = escape(value);
     let Some(quote_offset) = unclosed_quote(expression) else {
-        // `dyn` gives text that, like a CSV field, may still be used as a number or a time.
+        // The expression function `dyn` gives text that, like a CSV field, may still be used as a
+        // number or a time.
         expression.push_str(&format!("dyn('{escaped}')"));
         return Ok(());
     };

@@ -3,8 +3,9 @@
 //! A value is added to an accumulator with a *weight*. The weight is 1 for a new value, and -1 for
 //! a value that is retracted.
 //!
-//! `combine` is the step of a job file that groups rows by key and window. A value is *empty* if it
-//! is null or empty text.
+//! `combine` is the step of a job file (a pipeline written in YAML) that groups rows by key and
+//! window. An *expression* is a formula over a row's fields. A value is *empty* if it is null or
+//! empty text.
 
 use std::cmp::Ordering;
 use std::collections::hash_map::Entry;
@@ -72,7 +73,7 @@ impl Aggregate {
         format!("{function}({argument})")
     }
 
-    /// Returns the type of the results for rows that have this schema, if that is known.
+    /// Returns the Arrow type of the results for rows that have this schema, if that is known.
     pub(super) fn result_type(&self, schema: &RowSchema) -> Option<FieldRef> {
         match self {
             Self::Count(_) | Self::CountDistinct(_) => Some(typed(DataType::Int64)),
@@ -105,8 +106,8 @@ impl Aggregate {
         }
     }
 
-    /// Converts the value of the aggregate's expression to the value that the row contributes, or to
-    /// null if the aggregate skips the row.
+    /// Converts the value of the aggregate's expression to the value that the row contributes, or
+    /// to null if the aggregate skips the row.
     pub(super) fn input(&self, value: Value) -> Result<Value, String> {
         match self {
             _ if value.is_empty() => Ok(Value::Null),
@@ -123,7 +124,8 @@ impl Aggregate {
             },
             Self::Min(_) | Self::Max(_) if is_local_time(&value) => Ok(value),
             Self::Min(_) | Self::Max(_) => value.unrounded()?.to_quantity(),
-            // Distinct values are told apart by their spelling.
+            // Values are distinct if their texts differ, so the texts `1.5` and `1.50` count as two
+            // values.
             Self::CountDistinct(_) => value.into_key().map(|key| key.to_spelling()),
         }
     }
@@ -144,8 +146,9 @@ pub(super) enum Accumulator {
     Distinct(ValueCounts),
 }
 
-/// Returns whether a value is a date or a local date-time from a typed input, in a four-digit year.
-/// `min` and `max` keep such a value as it is, because an instant could fall on another day.
+/// Returns whether a value is text that its input (such as Parquet) declares to be a date or a
+/// date-time without a zone, and whose year has four digits. `min` and `max` keep such a value as
+/// it is, because converting it to an instant could move it to another day in UTC.
 fn is_local_time(value: &Value) -> bool {
     let Value::Text(text, _, TextType::Date | TextType::LocalDateTime) = value else {
         return false;
@@ -247,7 +250,8 @@ impl Accumulator {
 /// The total weight of each distinct value. A value whose total is zero is removed. Checkpoints
 /// store this as a map.
 ///
-/// Most groups have no such values, so the table is allocated only for the first.
+/// In most groups this stays empty, so the hash map is allocated only when the first value is
+/// added.
 #[derive(Clone, Default, Deserialize)]
 #[serde(from = "HashMap<Value, i64>")]
 #[allow(clippy::box_collection)]

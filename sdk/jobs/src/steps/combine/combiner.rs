@@ -1,8 +1,11 @@
-//! The combiner of a `combine` step, whose accumulators checkpoints store.
+//! The combiner (`CombineFn`) of a `combine` step. Checkpoints store its accumulators. A `combine`
+//! is the step of a job file (a pipeline written in YAML) that groups rows by key and window, and
+//! aggregates each group.
 //!
-//! Rows are grouped by the canonical text of their key, the *group key*, so that `1` from JSON is in
-//! the same group as `1` from CSV. A key that is not just that text is carried along as the *typed
-//! key*, so that in the output a number is still a number, and text keeps its spelling.
+//! A *spelling* is the exact text in which a value is written. Rows are grouped by the *group key*,
+//! a normalized text of their key, so that the number `1` from JSON is in the same group as the
+//! text `1` from CSV. A key that is not just that text is carried along as the *typed key*, so that
+//! in the output a number is still a number, and text keeps its spelling.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,8 +31,12 @@ pub(super) type AggregateValues = SmallVec<[Value; 1]>;
 pub(super) struct Combiner {
     pub(super) by: NamedFields<Expression>,
     pub(super) fields: NamedFields<Aggregate>,
+    /// The version of the rules for keys that the job first started with, and must keep. Revision
+    /// 0, the *first revision*, groups by spelling.
     pub(super) revision: StateRevision,
-    /// See [`Rows::needs_one_spelling`](crate::Rows).
+    /// Whether all rows of a group must have the same spelling of its key. A later upsert sink sets
+    /// this flag, through [`Rows::needs_one_spelling`](crate::Rows), because the sink would treat
+    /// two spellings as two keys.
     pub(super) needs_one_spelling: Arc<AtomicBool>,
 }
 
@@ -50,7 +57,8 @@ pub(super) struct RowKey {
 }
 
 impl Combiner {
-    /// Returns whether all rows of a group must spell its key alike. Every row then has a typed key.
+    /// Returns whether all rows of a group must have the same spelling of its key. Every row then
+    /// has a typed key.
     #[inline]
     pub(super) fn needs_one_spelling(&self) -> bool {
         self.needs_one_spelling.load(Ordering::Relaxed) && !is_first_revision(&self.revision)
@@ -82,7 +90,9 @@ impl Combiner {
         }
     }
 
-    /// Fails if a group's rows spell a part of their key in two ways that may mean different things.
+    /// Fails if a group's rows have two spellings of a part of their key that may mean different
+    /// things, as the version numbers `1.1` and `1.10` do. If `needs_one_spelling` holds, any two
+    /// spellings fail.
     fn check_spellings(&self, typed_keys: &ValueCounts) -> Result<()> {
         if typed_keys.len() < 2 || is_first_revision(&self.revision) {
             return Ok(());

@@ -1,4 +1,9 @@
-//! The keys of some rows, and the values that those rows contribute to a `combine`.
+//! Computes the keys of some rows, and the values that those rows contribute to the aggregates of a
+//! `combine`. A `combine` is the step of a job file (a pipeline written in YAML) that groups rows
+//! by key and window, and aggregates each group.
+//!
+//! Rows are grouped by a normalized text of their key, the *group key*. If that text differs from
+//! the key that a row had, the original is carried along for the output as the *typed key*.
 
 use arrow_array::Array;
 use panewise::Result;
@@ -10,7 +15,8 @@ use crate::table::{Column, Selection};
 use crate::value::Value;
 use crate::value::key::{is_first_revision, is_plain_key};
 
-/// The columns of a `combine`'s expressions for some rows.
+/// The values of a `combine`'s expressions (formulas over a row's fields) for some rows, with one
+/// column for each expression.
 pub(super) struct Inputs<'a> {
     combiner: &'a Combiner,
     rows: &'a Selection<'a>,
@@ -41,7 +47,8 @@ impl<'a> Inputs<'a> {
         })
     }
 
-    /// Returns a row's key if that is one text, which is its own group key and needs no typed key.
+    /// Returns a row's key if the key is a single text that needs no normalizing. Such a key is its
+    /// own group key, and needs no typed key.
     #[inline]
     pub(super) fn plain_key(&self, row: usize) -> Option<&str> {
         let [Column::Text(texts, locale)] = &self.key_parts[..] else {
@@ -71,7 +78,8 @@ impl<'a> Inputs<'a> {
         Ok(self.combiner.row_key(parts.collect::<Result<_>>()?))
     }
 
-    /// Returns the value that a row contributes to `aggregate`, which is at `position`.
+    /// Returns the value that a row contributes to `aggregate`, which is at `position` among the
+    /// step's aggregates.
     #[inline]
     pub(super) fn argument(
         &self,

@@ -1,7 +1,13 @@
-//! Reduces the key of each row to a *code* of 128 bits, which is quick to hash and to compare.
+//! Reduces the grouping key of each row to a *code* of 128 bits, which is quick to hash and to
+//! compare.
 //!
-//! Two rows have the same code only if their keys are equal. Equal keys may have different codes, as
-//! 1.5 and 1.50 do. The code of short text is its Arrow string view, which holds the text itself.
+//! Two rows have the same code only if their keys are equal. Equal keys may have different codes,
+//! as the texts `1.5` and `1.50` do. The code of *inline* text, which has at most 12 bytes, is its
+//! Arrow string view, which holds the text itself. The code of an integer holds the integer. Any
+//! other key is given a serial number, which its code holds.
+//!
+//! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
+//! day and month, and its time zone. The same text has different codes in different locales.
 
 use arrow_array::Array;
 use foldhash::HashMap;
@@ -16,24 +22,27 @@ const NULL_CODE: u128 = 13;
 const INTEGER_TAG: u128 = 14;
 const NUMBERED_TAG: u128 = 15;
 
-/// The estimated size of an entry in a table of values.
+/// The estimated size of an entry in a hash map of keys or values.
 pub(super) const VALUE_ENTRY_BYTES: usize = 64;
 
-/// The numbers that stand for keys which do not fit in a code.
+/// The serial numbers that stand for keys which do not fit in a code.
 #[derive(Default)]
 pub(super) struct KeyCodes {
     locales: Vec<Locale>,
-    /// Long text, with its locale's position in `locales`.
+    /// The numbers of the texts that are too long to be inline, in one map for each entry of
+    /// `locales`.
     texts: Vec<HashMap<Box<str>, u64>>,
     values: HashMap<Value, u64>,
-    /// The codes of a key's earlier parts and of its next part.
+    /// The numbers of keys that have several parts. Each entry is found by the code of the parts so
+    /// far, and the code of the next part.
     pairs: HashMap<(u128, u128), u64>,
     count: u64,
     pub(super) bytes: usize,
 }
 
 impl KeyCodes {
-    /// Returns the code for `known`, or else gives out a new number and passes it to `insert`.
+    /// Returns the code that holds the serial number `known`. If that is `None`, takes the next
+    /// number from `count`, passes the number to `insert`, and returns its code.
     #[inline]
     fn numbered(known: Option<u64>, count: &mut u64, insert: impl FnOnce(u64)) -> u128 {
         let number = known.unwrap_or_else(|| {

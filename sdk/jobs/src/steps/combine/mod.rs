@@ -1,4 +1,9 @@
-//! The `combine` step, which groups rows by key and window, and computes aggregates for each group.
+//! The `combine` step of a job file (a pipeline written in YAML), which groups rows by key and
+//! window, and computes aggregates for each group.
+//!
+//! Rows are grouped by a normalized text of their key, the *group key*, in which `1.50` and `1.5`
+//! are the same. If that text differs from the key that the rows had, the original is carried along
+//! after the aggregates as the *typed key*, and the output shows the typed key.
 
 mod aggregate;
 mod combiner;
@@ -124,7 +129,8 @@ impl Output {
             for (column, value) in results.iter_mut().zip(values) {
                 column.push(value);
             }
-            // An upsert is identified by the key as it is written.
+            // A sink that writes upserts identifies each row by the text of the key that the output
+            // shows.
             keys.push(typed_key.map_or(group_key, |typed_key| typed_key.to_spelling()));
         }
 

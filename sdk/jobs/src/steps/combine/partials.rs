@@ -1,8 +1,12 @@
-//! Aggregates a worker's rows by column before the shuffle.
+//! Aggregates one worker thread's rows before the shuffle, a column at a time, like Beam's combiner
+//! lifting. The aggregates are those of a `combine` step in a job file (a pipeline written in
+//! YAML).
 //!
-//! Rows are grouped by slice (a stretch of event time) and by the [code](super::key_codes) of their
-//! key. Only the first row of a group has its real key computed. If two codes stand for one key, the
-//! grouping later merges their accumulators.
+//! Rows are grouped by slice and by the [code](super::key_codes) of their key. A *slice* is a range
+//! of event time whose rows all belong to the same windows. A *code* is 128 bits that stand for a
+//! key, and are cheaper to compute than the normalized key by which rows are shuffled. That key is
+//! computed only for the first row of a group. If two codes stand for one key, their accumulators
+//! are merged later.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -53,7 +57,7 @@ struct Slice {
     bytes: usize,
 }
 
-/// One worker's partial aggregates.
+/// One worker thread's partial aggregates.
 pub(super) struct Partials {
     combiner: Arc<Combiner>,
     hasher: RandomState,
@@ -81,8 +85,9 @@ impl Partials {
             .iter()
             .map(|code| self.hasher.hash_one(code) as u32)
             .collect();
-        // The search has short loops of its own, so that its cache misses overlap. The first loop finds
-        // a group with the same hash, and the second checks that group's code.
+        // The search is divided into two short loops, so that the CPU can wait for the cache misses
+        // of several rows at once. The first loop finds a group with the same hash, and the second
+        // checks that group's code.
         let by_hash = |(&hash, &slice): (&u32, &u32)| {
             let index = self.slices[slice as usize]
                 .indexes

@@ -1,4 +1,4 @@
-//! The exact sum behind the aggregates `sum` and `mean`.
+//! The exact sum behind the aggregates `sum` and `mean` of a job file (a pipeline written in YAML).
 //!
 //! A number is a *mantissa*, which is all of its digits as an integer, and a *scale*, which is how
 //! many of those digits follow the point. The scale of a float such as 1e300 is negative.
@@ -23,11 +23,11 @@ type Subtotals = SmallVec<[Subtotal; 2]>;
 
 /// One subtotal for each scale, in order of scale. Keeping the scales apart means that nothing is
 /// rounded, and that retracting 0.125 does not leave the sum with three decimals. Checkpoints store
-/// the list of subtotals.
+/// the list of subtotals, whichever variant holds them.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "Subtotals", into = "Subtotals")]
 pub(super) enum ExactSum {
-    /// The only subtotal, whose mantissas fit in 64 bits. There is none if the count is 0.
+    /// A single subtotal whose sum of mantissas fits in 64 bits, or no subtotal if `count` is 0.
     Small {
         scale: i32,
         count: i64,
@@ -119,8 +119,9 @@ impl ExactSum {
         }
     }
 
-    /// Adds a number that will never be retracted. Such a number may join the subtotal of a greater
-    /// scale, so that most sums have just one subtotal.
+    /// Adds a number that will never be retracted. Such a number need not have a subtotal of its
+    /// own scale. The number and the existing subtotal are brought to the greater of their scales,
+    /// so that most sums keep just one subtotal.
     #[inline(always)]
     pub(super) fn add_for_good(&mut self, number: Number) {
         let added_scale = i32::from(number.scale);
@@ -148,8 +149,8 @@ impl ExactSum {
         self.add_subtotal((added_scale, 1, number.mantissa.into()));
     }
 
-    /// Adds a subtotal to the subtotal of the same scale, and removes the latter if retractions have
-    /// brought its count to zero.
+    /// Adds a subtotal to the subtotal of the same scale, and removes the resulting subtotal if
+    /// retractions have brought its count to zero.
     fn add_subtotal(&mut self, added: Subtotal) {
         let (added_scale, added_count, added_mantissas) = added;
         match self {
@@ -204,7 +205,8 @@ impl ExactSum {
     }
 
     /// Returns the sum, with as many decimals as the most precise number has. The sum is a float if
-    /// any number is too small or too large for a decimal.
+    /// any number is too small or too large for a decimal. Otherwise, a sum that has too many
+    /// digits for a `Decimal` is returned as text.
     pub(super) fn total(&self) -> Result<Value> {
         let subtotals = self.subtotals();
         let (Some(&(least_scale, ..)), Some(&(scale, ..))) = (subtotals.first(), subtotals.last())

@@ -1,5 +1,12 @@
-//! A broadcast hash join: every worker holds the whole right side as a table, and looks its own left
-//! rows up in that table. The left rows are not shuffled, and stay in their columns.
+//! A broadcast hash join for the `join` step of a job file (a pipeline written in YAML). Every
+//! worker thread holds the whole right side in a hash table, and looks its own left rows up in that
+//! table. The left rows are not shuffled, and stay in their `RowBatch`es (groups of rows that are
+//! stored by column).
+//!
+//! An output row is a left row with one more field, which holds the right row and is named after
+//! the step that gives the right side. A part of a key is *empty* if it is null or empty text, and
+//! then the key matches nothing. A *short* key has at most 12 bytes, so that its Arrow string view
+//! holds the text itself.
 
 use std::sync::Arc;
 
@@ -20,7 +27,8 @@ use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::{Column, RowBatch, Selection, TableRow};
 use crate::value::key::{ambiguous_keys, is_plain_key};
 
-/// The number of output rows after which a join emits its output, before it takes further left rows.
+/// The number of output rows after which a join emits its output, before it takes further left
+/// rows.
 const MAX_OUTPUT_ROWS: usize = 16_384;
 
 /// The settings of one join.
@@ -39,8 +47,8 @@ struct LookupTable {
     rows: Arc<RowBatch>,
     /// The positions in `rows` that each key matches. No key has an empty part.
     matches: HashMap<CompactString, SmallVec<[u32; 1]>>,
-    /// The position that each short key matches, by the key's string view, if every key matches just
-    /// one row. A view of short text holds the text itself, so no memory has to be compared.
+    /// The position that each short key matches, by the key's string view. Looking up a view
+    /// compares one integer and no text. This map is filled only if every key matches just one row.
     by_view: HashMap<u128, u32>,
 }
 
@@ -50,7 +58,7 @@ pub(super) fn name_is_taken(right_name: &str) -> Error {
         .help("give the other step another name")
 }
 
-/// Returns one text for all parts of a key. It is empty if any part is.
+/// Returns one text for all parts of a key. The text is empty if any part is empty.
 fn joined_text(parts: &[String]) -> CompactString {
     match parts {
         _ if parts.iter().any(String::is_empty) => CompactString::default(),
@@ -76,7 +84,8 @@ impl Lookup {
     }
 
     fn build(&self, mut right: Vec<(TableRow, Timestamp)>) -> Result<LookupTable> {
-        // The sort is stable, so of two rows with the same time, the one that arrived last is latest.
+        // The sort is stable, so of two rows with the same time, the one that arrived last is
+        // latest.
         right.sort_by_key(|&(_, time)| time);
         let elements: Vec<TableRow> = right.into_iter().map(|(row, _)| row).collect();
         let mut matches = HashMap::<_, SmallVec<_>>::default();
@@ -86,6 +95,8 @@ impl Lookup {
             let columns = KeyColumns::evaluate(&self.right_on, &rows)?;
             for row in 0..rows.len() {
                 let key = joined_text(&columns.texts(row, false)?);
+                // Texts such as `1.1` and `1.10` are one key as numbers, but may be different
+                // version numbers, so the right side must not have both.
                 for (part, spelling) in columns.versions(row) {
                     let earlier = spellings
                         .entry((key.clone(), part))
@@ -125,8 +136,8 @@ impl Lookup {
         })
     }
 
-    /// Returns the position of the one right row that each left row matches, if all of them have short
-    /// keys that are spelled as in the table.
+    /// Returns the position of the one right row that each left row matches. Returns `None` unless
+    /// each left row has a short key whose exact text is in `by_view`.
     fn find_by_view(keys: &KeyColumns<'_>, table: &LookupTable) -> Option<Vec<u32>> {
         let [Column::Text(texts, locale)] = &keys.columns[..] else {
             return None;
@@ -141,8 +152,9 @@ impl Lookup {
         Some(positions)
     }
 
-    /// Returns the matching pairs of the first few rows: the left row of each pair, its position in
-    /// the table or null, and the number of left rows that have been taken.
+    /// Matches left rows until `MAX_OUTPUT_ROWS` pairs have been found or the rows end. Returns the
+    /// left row of each pair, the position of each pair's right row in the table (null for an
+    /// unmatched left row), and the number of left rows that have been processed.
     fn find_pairs(
         &self,
         rows: &Selection<'_>,
@@ -185,7 +197,8 @@ impl Lookup {
         Ok((left_rows, positions.finish(), rows.len()))
     }
 
-    /// Joins the first run of rows that share a batch, or the start of that run.
+    /// Joins the leading rows of `input` that belong to one `RowBatch`, or fewer rows if
+    /// `MAX_OUTPUT_ROWS` is reached. The result's `count` says how many rows have been processed.
     fn probe(&self, input: &[TableRow], table: &LookupTable) -> Result<Mapped<TableRow>> {
         let Some(rows) = Selection::runs(input).next() else {
             return Ok(Mapped {

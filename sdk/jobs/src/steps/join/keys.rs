@@ -1,4 +1,12 @@
-//! The keys of a join's rows.
+//! Computes the keys of the rows for the `join` step of a job file (a pipeline written in YAML).
+//!
+//! A *spelling* is the exact text in which a value is written. A part of a key is normally compared
+//! by its *canonical text*, which is the same for all spellings of one number or instant. A part of
+//! a key *may be a version* if it is text such as `1.1` or `1.10`: those two are equal as numbers,
+//! but would be different version numbers.
+//!
+//! A job keeps the rules for keys that it first started with. `is_first_revision` says that those
+//! are the rules of revision 0.
 
 use panewise::Result;
 use panewise::batch::{Batch, Mapping};
@@ -21,8 +29,8 @@ const MATCHABLE_TAG: u8 = 0;
 pub(super) const LEFT_ONLY_TAG: u8 = 1;
 pub(super) const RIGHT_ONLY_TAG: u8 = 2;
 
-/// Returns the two sides' keys such that a part is compared by its spelling on both sides if it is on
-/// either.
+/// Returns copies of the two sides' key expressions. If a part is `string(…)` on either side, the
+/// copies compare that part by its spelling on both sides.
 pub(super) fn with_common_rules(
     left: &[Expression],
     right: &[Expression],
@@ -112,8 +120,8 @@ pub(super) fn key_rows(
     })
 }
 
-/// Adds steps that fail if a bounded table spells one key in two ways that may mean different
-/// things, as 1.1 and 1.10 may.
+/// Adds steps that fail if `table`, a bounded collection, has two spellings of one key that may be
+/// different versions.
 pub(super) fn check_spellings(table: PCollection<TableRow>, key_parts: Vec<Expression>) {
     let expressions = key_parts.clone();
     let revision = table.pipeline().state_revision();

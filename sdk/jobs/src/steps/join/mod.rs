@@ -1,4 +1,5 @@
-//! The `join` step, which pairs each row with the rows of another step that have the same key.
+//! The `join` step of a job file (a pipeline written in YAML), which pairs each row with the rows
+//! of another step that have the same key.
 //!
 //! The step's own input is the *left* side, and the step that `with` names is the *right* side. An
 //! output row is a left row with one more field, which holds the right row and is named after the
@@ -19,7 +20,8 @@ use crate::rows::{PlainInput, Rows, WindowStatus, to_table};
 use crate::value::Value;
 use keys::{LEFT_ONLY_TAG, RIGHT_ONLY_TAG, check_spellings, key_rows, with_common_rules};
 
-/// The size of the largest files whose rows a join copies to every worker.
+/// The largest right side that a join copies to every worker thread, as an estimate of its files'
+/// size as uncompressed text.
 const MAX_BROADCAST_BYTES: u64 = 64 << 20;
 
 /// The options of a `join` step.
@@ -65,8 +67,9 @@ enum JoinRule {
 }
 
 impl Join {
-    /// Returns whether the right side is a small table that every worker can hold, and whether looking
-    /// the left rows up in that table gives the same output as the join's rule.
+    /// Returns whether a broadcast join can be used. Both sides must come from bounded files, the
+    /// right side must be small enough for every worker thread to hold, and looking the left rows
+    /// up in it must give the same output as the join's rule.
     fn can_broadcast(&self, left: &Rows, right: &Rows) -> bool {
         let (Some(left), Some(right)) = (left.plain_input, right.plain_input) else {
             return false;
@@ -109,7 +112,7 @@ impl Transform for Join {
                 keeps_only_latest: matches!(self.rule, JoinRule::Latest),
                 keeps_unmatched: self.keep_unmatched,
             };
-            // A table is small, so it keeps all of its fields.
+            // The right side is small, so its source need not leave any field out.
             right.schema.use_all_fields();
             return Ok(Rows {
                 plain_input: left.plain_input.map(|input| PlainInput {
@@ -119,7 +122,8 @@ impl Transform for Join {
                 ..Rows::new(lookup.apply(left.table, right.table), schema)
             });
         }
-        // The rows are kept in state, where an upgraded job may need any of their fields.
+        // The rows are kept in state, where a later version of the job, restored from that state,
+        // may need any of their fields.
         left.schema.use_all_fields();
         right.schema.use_all_fields();
         if right.plain_input.is_some() {
