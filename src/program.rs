@@ -74,8 +74,8 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         options.placement(),
         Ok(Placement::Cluster(Submission::PackageOnly))
     );
-    // Only a cluster's worker process has a payload. `--explain` prints the plan without running
-    // it.
+    // `worker_payload` gives a value only in a cluster's worker process. `--explain` prints the
+    // plan without running it.
     let starts_a_job = worker_payload().is_none() && options.explain.is_none() && !only_packages;
     if !starts_a_job || options.checkpoints.from_savepoint.is_some() {
         return false;
@@ -89,8 +89,9 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         );
         return false;
     };
-    // The job is new if the store has no checkpoint, no leftover state files, and no checkpoints of
-    // a cluster. If the store cannot be read, the job reports that error when it starts.
+    // The job is new if the store has no checkpoint, no leftover state files, and no checkpoints
+    // that a run on a cluster has written. If the store cannot be read, the job reports that error
+    // when it starts.
     store
         .listing()
         .is_ok_and(|listing| listing.latest().is_none())

@@ -1,8 +1,8 @@
 //! The ways to run a pipeline.
 //!
-//! A *stop* ends a job with its windows open, so that it can resume from its checkpoint. A *drain*
-//! fires every open window and finishes the job for good. `Error::refused` creates a validation
-//! error with the given code.
+//! A *stop* ends a job with its windows open, so that it can resume from the checkpoint that it
+//! takes as it stops, if it has a checkpoint directory. A *drain* fires every open window and
+//! finishes the job for good. `Error::refused` creates a validation error with the given code.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -91,7 +91,7 @@ fn start(planned: PlannedJob, owns_process: bool) -> Result<Job> {
     job::start(planned, owns_process, |plan| console(plan, owns_process))
 }
 
-/// Returns the console, which watches the running job and serves `--ui`.
+/// Returns the console, which monitors the running job and serves the web page of `--ui`.
 #[cfg(feature = "console")]
 fn console(plan: &Arc<Plan>, owns_process: bool) -> Result<Option<Box<dyn Observer>>> {
     Ok(Some(Box::new(panewise_console::Console::new(
@@ -155,7 +155,8 @@ fn check_unfinished(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Prints the notes, metrics, advice about late data and summary of a job that has run.
+/// Prints the results of a job that has run: notes on unusual counts (such as dropped elements),
+/// the user's metrics, advice about late data, and a summary.
 fn print_results(report: &Report) {
     if matches!(
         report.ending,

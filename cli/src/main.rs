@@ -62,8 +62,8 @@ fn print(text: impl std::fmt::Display) -> Result<()> {
     })
 }
 
-/// Job files allocate many small values on several threads, which this allocator does faster than
-/// the system's.
+/// Running a job file (a pipeline written in YAML) allocates many small values on several threads,
+/// which mimalloc does faster than the system allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,5 +1,5 @@
-//! The JSON format of a case, and its translation into a window and a script of the public API.
-//! All times and durations in a case are milliseconds.
+//! The JSON format of a case, and its translation into the SDK's `Window` and `TestStream`. All
+//! times and durations in a case are milliseconds.
 //!
 //! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
 //! *script* of elements, watermarks and advances of processing time.
@@ -26,11 +26,13 @@ pub(super) struct Case {
     lateness: Option<i64>,
     /// The event time that each pane gets.
     timestamp: Option<PaneTime>,
-    /// Whether the on-time firing emits a pane that has nothing new.
+    /// Whether the on-time firing emits a pane even if no element has arrived since the last pane.
     on_time: Option<Emit>,
-    /// Whether the firing at the window's expiry emits a pane that has nothing new.
+    /// Whether the firing at the window's expiry emits a pane even if no element has arrived since
+    /// the last pane.
     closing: Option<Emit>,
-    /// Whether to accept that this grouping may depend on when the grouping before it fired.
+    /// Whether to accept that this grouping may depend on when the grouping before it fired. Such a
+    /// case otherwise fails validation.
     #[serde(default)]
     timing_dependent: bool,
     #[serde(default)]
@@ -202,7 +204,8 @@ impl TriggerSpec {
 }
 
 impl Case {
-    /// Returns the window function and settings that the case gives. All others are inherited.
+    /// Returns the window function and settings that the case gives. The settings that it leaves
+    /// out are inherited from the input.
     pub(super) fn window(&self) -> Result<Window> {
         let mut window = match self.window {
             None => Window::inherited(),

@@ -1,5 +1,6 @@
 //! Runs cases on a cluster, such as Flink's. A cluster job takes seconds to start, so many cases
-//! share one job. The JSON of those cases reaches the workers as a payload in the job's jar.
+//! share one job. The JSON of those cases reaches the cluster's worker processes, which are copies
+//! of this program, as a payload in the job's jar.
 //!
 //! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
 //! *script* of elements, watermarks and advances of processing time.
@@ -13,8 +14,8 @@ use super::case::Case;
 use super::outcome::Outcome;
 use super::pipeline::run_together;
 
-/// The most cases in one job at a parallelism of 1. Each case takes a few processes for each unit
-/// of parallelism, so a job with a higher parallelism gets fewer cases.
+/// The most cases in one job at a parallelism of 1. Each case takes a few worker processes for each
+/// unit of parallelism, so a job with a higher parallelism gets fewer cases.
 const MAX_CASES_PER_JOB: usize = 48;
 
 /// A case, together with the JSON that it was parsed from.

@@ -85,7 +85,8 @@ fn write_text(text: &str, output: &Path) -> Result<()> {
 
 /// Runs the subcommand.
 pub(crate) fn run(args: &Args) -> Result<()> {
-    // A cluster starts this same program as each of its workers, and passes the cases as a payload.
+    // A cluster starts this same program as each of its worker processes, and passes the cases as a
+    // payload.
     if let Some(payload) = panewise::runner::worker_payload() {
         return cluster::run_worker(payload, &args.run);
     }
@@ -97,7 +98,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         // In `--svg FILE`, the option's value names the cases.
         (None, file) => (file.unwrap_or(standard_stream), Some(standard_stream)),
     };
-    // Only a cluster needs `texts`, the JSON of each case, to send to its workers.
+    // Only a cluster needs `texts`, the JSON of each case, to send to its worker processes.
     let (cases, texts): (Vec<Case>, _) = if args.run.placement()?.is_cluster() {
         read_cases(file)?
             .into_iter()

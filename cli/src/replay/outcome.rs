@@ -31,7 +31,8 @@ impl PaneValue {
     }
 }
 
-/// A pane or a too-late element, as a key and a value, with the script step that caused it.
+/// A pane, or a *too-late* element (one that arrived after its window had expired), as a key and a
+/// value, with the script step that caused it.
 pub(super) type Record = Recorded<(String, PaneValue)>;
 
 /// The outcome of a case that did not fail while it ran.

@@ -1,6 +1,6 @@
 //! Converts the output of a case into a [`Sheet`], which can be printed as a table or drawn as a
 //! picture. A sheet's *causes* are the steps of the script, and its *lines* are the panes and
-//! too-late elements that those steps caused.
+//! too-late elements that those steps caused. An element is *too late* if its window has expired.
 //!
 //! A *case* is one input line of `panewise replay`: a windowing strategy, an aggregate, and a
 //! *script* of elements, watermarks and advances of processing time.
@@ -36,8 +36,9 @@ pub(super) fn build(case: &Case, records: &Records) -> Sheet {
             line.step = sheet.causes.len();
         }
     }
-    // A full sort is right only if no window fires twice in one step. That can happen in a second
-    // grouping (`then`), whose lines are therefore sorted only by step.
+    // `Sheet::sort` also reorders the lines within a script step, which is right only if no window
+    // fires twice in one step. A window can fire twice in a second grouping (`then`), whose lines
+    // are therefore sorted only by step.
     if case.then.is_none() {
         sheet.sort();
     } else {

@@ -13,10 +13,11 @@ use crate::{Table, TableRow};
 
 impl Table {
     /// Reads the Parquet file at `path`, the files under the folder at `path`, or the files that
-    /// match a glob pattern. A folder named `field=value` is a text column.
+    /// match a glob pattern. A folder named `field=value` adds a text column `field`, which has
+    /// that value in the rows of the folder's files.
     ///
-    /// The table has the columns of the first file, which is opened at once. Another file may lack
-    /// columns, and may have other types if its values convert without loss.
+    /// The table has the columns of the first file, which this call opens, before the job runs.
+    /// Another file may lack columns, and may have other types if its values convert without loss.
     #[track_caller]
     pub fn read(pipeline: &Pipeline, path: impl AsRef<Path>) -> Result<Self> {
         let first_file = ParquetBatches::new(&path, Ok).schema()?;

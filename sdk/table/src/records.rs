@@ -1,4 +1,5 @@
-//! Converts between tables and collections of serde types, with the types that Parquet files use.
+//! Converts between tables and collections of serde types, with the same mapping of Rust types to
+//! column types as for Parquet files.
 
 use std::any::type_name;
 use std::sync::Arc;
@@ -41,8 +42,8 @@ impl<T: Element + Serialize + DeserializeOwned> ToTable for PCollection<T> {
 
 impl Table {
     /// Converts each row to a struct, whose fields are found by name in any letter case, or to a
-    /// tuple of all the columns. Fails if a field is a misspelling of a column. A row that does not
-    /// fit the type fails the job.
+    /// tuple of all the columns. Fails if a field has no column, but its name looks like a
+    /// misspelling of a column's name. A row that does not fit `T` fails the job.
     #[track_caller]
     pub fn to_collection<T: Element + DeserializeOwned>(self) -> Result<PCollection<T>> {
         let is_read = columns_read_by::<T>(&self.schema).map_err(|error| {

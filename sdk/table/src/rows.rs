@@ -12,8 +12,8 @@ use panewise_sdk::{Error, Result};
 /// An element of a [`Table`](crate::Table), which refers to one row of a record batch.
 pub type TableRow = RowRef<RecordBatch>;
 
-/// Returns a batch of exactly these rows. The batches that they refer to may hold other rows too,
-/// such as those that a filter has removed.
+/// Returns an Arrow record batch of exactly these rows. The batches that the rows refer to may hold
+/// other rows too, such as those that a filter has removed.
 pub(crate) fn gather(rows: &[TableRow], schema: &SchemaRef) -> Result<RecordBatch> {
     let gather_all = || -> Result<RecordBatch, ArrowError> {
         let mut batches = RowRef::runs(rows)

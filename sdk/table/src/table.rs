@@ -19,9 +19,10 @@ use crate::rows::{TableRow, gather, nullable, with_schema};
 
 /// A collection of rows that have an Arrow schema.
 ///
-/// Each row is an ordinary element, with its own event time, window, pane and retraction flag. How
-/// rows are divided into batches varies, so a function's result for a row must depend only on that
-/// row.
+/// Each row is an ordinary element, with its own event time, window, pane and retraction flag. The
+/// functions that `filter` and `project` take are given many rows at once, as a *batch* (an Arrow
+/// `RecordBatch`). How rows are divided into batches varies, so such a function's result for a row
+/// must depend only on that row.
 #[derive(Clone)]
 #[must_use = "a table that nothing reads fails validation"]
 pub struct Table {
@@ -36,12 +37,12 @@ impl Table {
         &self.schema
     }
 
-    /// Returns the rows as a plain collection.
+    /// Returns the rows as an ordinary `PCollection`.
     pub fn into_rows(self) -> PCollection<TableRow> {
         self.rows
     }
 
-    /// Names the last step, as [`PCollection::named`] does.
+    /// Names the step that produced this table, as [`PCollection::named`] does.
     pub fn named(self, name: impl Into<String>) -> Self {
         Self {
             rows: self.rows.named(name),
@@ -120,8 +121,9 @@ impl Table {
 
     /// Replaces each batch with a batch of as many rows, which may have other columns.
     ///
-    /// The function is called at once with a batch without rows, to learn the new schema. Every
-    /// later result must have the same names and types. All the new columns may hold nulls.
+    /// `project` calls the function immediately, before the job runs, with a batch without rows, to
+    /// learn the new schema. Every later result must have the same names and types. All the new
+    /// columns may hold nulls.
     #[track_caller]
     pub fn project(
         self,
