@@ -36,7 +36,7 @@ const ROWS_METRIC: &str = "rows";
 const CHECKSUM_METRIC: &str = "checksum";
 
 /// A sink for the hashes of rows. It keeps the number of hashes and their sum in counters, because
-/// counters are also added up over the workers of a cluster.
+/// counters are also added up over the worker processes of a cluster.
 #[derive(Clone)]
 pub(crate) struct DigestSink {
     rows: Counter,
@@ -71,6 +71,7 @@ impl Digest {
     }
 }
 
+// `Publish` is the SDK's trait for committing staged output. This sink stages nothing.
 impl Publish for DigestSink {}
 
 impl Sink<u64> for DigestSink {

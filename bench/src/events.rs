@@ -6,8 +6,8 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. With `Clock::Recorded`, the source supplies processing time
-//! instead of the wall clock.
+//! the buffer for the elements of one call to `read`. With `Clock::Recorded`, the source supplies
+//! processing time instead of the wall clock.
 
 use std::ops::Range;
 

@@ -1,7 +1,8 @@
 //! The throughput workloads, written as a user would write them. Each workload returns the hash of
 //! each row of its result. Its argument `count` is the number of events to generate.
 //!
-//! `hash_row` hashes a row's fields, which `fnv` makes from text and `ms` from a time.
+//! `hash_row` hashes a row whose fields are numbers. `fnv` converts text to such a number by
+//! hashing it, and `ms` converts a time to milliseconds.
 
 use std::path::Path;
 
@@ -58,9 +59,10 @@ pub(crate) fn skewed(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 /// Runs [`tumble`] with early panes, late panes and retractions.
 ///
 /// Each window has an early pane for each second of processing time. One event in twenty is late,
-/// and fires a pane of its own. All panes retract, and feed a second sum over groups of a hundred
-/// keys. The result is the panes of that second sum that have not been retracted at the end.
-/// `clock` says whether processing time is the wall clock or follows the events' times.
+/// and fires a pane of its own. Each pane retracts the previous pane of its key and window. The
+/// panes feed a second sum over groups of a hundred keys. The result is the panes of that second
+/// sum that have not been retracted at the end. `clock` says whether processing time is the wall
+/// clock or follows the events' times.
 pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection<u64> {
     let window = Window::fixed(secs(10))
         .trigger(AtWatermark.early(AtPeriod(secs(1))).late(AtCount(1)))

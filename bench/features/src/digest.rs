@@ -1,6 +1,7 @@
-//! The checksum of a result: the wrapping sum of its rows' hashes, less those of its retractions.
+//! The checksum of a benchmark's output: the wrapping sum of the hashes of its rows, minus the
+//! hashes of the rows that have been retracted.
 
-/// The first output of SplitMix64 from the seed `x`.
+/// Hashes a number. The hash is the first output of the generator SplitMix64 with the seed `x`.
 #[inline]
 pub(crate) fn mix(x: u64) -> u64 {
     let z = x.wrapping_add(0x9E37_79B9_7F4A_7C15);
@@ -9,7 +10,8 @@ pub(crate) fn mix(x: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// A key as a field of a row. Its last eight bytes tell it from every other.
+/// Converts a key to a number, as a field for `row`. The number is the key's last eight bytes,
+/// which differ between any two generated keys.
 #[inline]
 pub(crate) fn text(key: &str) -> u64 {
     key.as_bytes()
@@ -17,7 +19,7 @@ pub(crate) fn text(key: &str) -> u64 {
         .map_or(0, |&last| u64::from_le_bytes(last))
 }
 
-/// The hash of one row of a result.
+/// Returns the hash of one row of a result.
 #[inline]
 pub(crate) fn row<const N: usize>(fields: [u64; N]) -> u64 {
     fields.into_iter().fold(0, |hash, field| mix(hash ^ field))
@@ -25,7 +27,8 @@ pub(crate) fn row<const N: usize>(fields: [u64; N]) -> u64 {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Digest {
-    /// Every row that came out, retractions too. So it may differ where the checksums agree.
+    /// The number of output rows, including retractions. Two implementations can have the same
+    /// checksum and different counts, because one may retract more rows on the way.
     pub(crate) rows: u64,
     pub(crate) checksum: u64,
 }
@@ -42,7 +45,7 @@ impl Digest {
         self.add(hash.wrapping_neg());
     }
 
-    /// Prints the line of JSON that the script `run` reads.
+    /// Prints the line of JSON that the script bench/features/ratios reads.
     pub(crate) fn print(self, elapsed: std::time::Duration) {
         let Self { rows, checksum } = self;
         let seconds = elapsed.as_secs_f64();
@@ -53,8 +56,9 @@ impl Digest {
     }
 }
 
-/// Returns the process's peak resident memory, on Linux. The figure that a parent process can ask for
-/// is never below the parent's own.
+/// Returns the process's peak resident memory, on Linux. The process measures itself, because the
+/// peak that its parent could get from the operating system is never below the parent's own memory
+/// use.
 fn peak_kib() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let (_, rest) = status.split_once("VmHWM:")?;

@@ -1,7 +1,8 @@
-//! The input: 10,000 events a second of event time, each a pure function of its index.
+//! The generated input of the benchmarks: 10,000 events for each second of event time. Each event
+//! depends only on its index.
 //!
-//! Events are up to 0.72 s out of order. No two have the same time, so no result depends on how ties are broken.
-//! Times are microseconds since the Unix epoch.
+//! Events are up to 0.72 s out of order. No two have the same time, so no result depends on how
+//! ties are broken. Times are microseconds since the Unix epoch.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,37 +14,40 @@ use crate::digest::mix;
 pub(crate) const SECOND: i64 = 1_000_000;
 /// 2024-01-01T00:00:00Z.
 const START: i64 = 1_704_067_200 * SECOND;
-/// The time from one event to the next.
+/// The time from one event's arrival to the next, in microseconds.
 pub(crate) const SPACING: i64 = 100;
-/// Events take turns among this many producers, each of which lags by a fixed number of turns.
+/// The number of simulated producers, which send the events in turn. A *turn* is the time in which
+/// each producer sends one event. A producer's event times lag behind their arrival by a fixed
+/// number of turns, from 0 to `MAX_TURNS`.
 const PRODUCERS: u64 = 1024;
 const MAX_TURNS: u64 = 7;
-/// How many events come from one watermark to the next.
+/// The number of events in a *block*: the events between two updates of the watermark.
 pub(crate) const BLOCK: u64 = 4096;
 
-/// Its order is by time.
+/// A generated event. Events compare by `time`, which is the event time. `id` is the event's index.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Event {
     pub(crate) time: i64,
     pub(crate) id: u64,
-    /// From 10 to 30 bytes.
+    /// A text of 10 to 30 bytes.
     pub(crate) key: String,
-    /// From 1 to 1,024.
+    /// A number from 1 to 1,024.
     pub(crate) amount: u32,
-    /// One of 4,095, by Zipf's law.
+    /// One of 4,095 item numbers, in a Zipf-like distribution.
     pub(crate) item: u32,
-    /// Below 8.
+    /// One of eight equally likely kinds of event, from 0 to 7.
     pub(crate) kind: u8,
 }
 
-/// A row of a table with every key.
+/// A row of the lookup table, which has one row for each key.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Profile {
     pub(crate) region: String,
     pub(crate) limit: u64,
 }
 
-/// Zipf-like ranks from `2^first` up to `2^end`: each octave is as likely as any other.
+/// A Zipf-like distribution of keys. Each key has a number, its *rank*, from `2^first` up to but
+/// not including `2^end`. Each range of ranks from one power of two to the next is equally likely.
 #[derive(Clone, Copy)]
 pub(crate) struct Keys {
     first: u64,
@@ -52,7 +56,8 @@ pub(crate) struct Keys {
 
 /// 131,071 keys, of which the hottest has 5.9% of the events.
 pub(crate) const KEYS: Keys = Keys { first: 0, end: 17 };
-/// The same without the hottest 1,023, for a join that would otherwise be all output.
+/// `KEYS` without its 1,023 hottest keys, for a join that would otherwise spend nearly all of its
+/// time on emitting the matches of those keys.
 pub(crate) const MILD_KEYS: Keys = Keys { first: 10, end: 17 };
 /// 8,191 keys.
 pub(crate) const FEW_KEYS: Keys = Keys { first: 0, end: 13 };
@@ -101,24 +106,26 @@ fn name(rank: u64) -> String {
     name
 }
 
-/// When an event arrives.
+/// Returns the processing time at which the event with this index arrives.
 #[inline]
 pub(crate) fn arrival(index: u64) -> i64 {
     START + index as i64 * SPACING
 }
 
-/// When an event happened.
+/// Returns the event time of the event with this index.
 #[inline]
 pub(crate) fn time(index: u64) -> i64 {
     arrival(index) - ((mix(index % PRODUCERS) & MAX_TURNS) * PRODUCERS) as i64 * SPACING
 }
 
-/// No event from this one on is earlier.
+/// Returns the watermark just before this index. No event from this index on has an earlier event
+/// time.
 pub(crate) fn watermark(index: u64) -> i64 {
     arrival(index) - (MAX_TURNS * PRODUCERS) as i64 * SPACING
 }
 
-/// The indices below `count` in blocks, each with the watermark that follows it. The last is `i64::MAX`.
+/// Returns the indices below `count` in blocks, each with the watermark that follows the block. The
+/// last watermark is `i64::MAX`.
 pub(crate) fn blocks(count: u64) -> impl Iterator<Item = (Range<u64>, i64)> {
     (0..count).step_by(BLOCK as usize).map(move |first| {
         let end = count.min(first + BLOCK);

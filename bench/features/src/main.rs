@@ -1,4 +1,8 @@
-//! Runs one case in one implementation, and prints its time and checksum as a line of JSON.
+//! Runs one benchmark case, and prints its time and the checksum of its output as a line of JSON.
+//!
+//! Each case measures one feature, and has two implementations: `Panewise` is a pipeline, and
+//! `Plain` is the baseline, written by hand without Panewise. A `Digest` holds the number of output
+//! rows and the sum of their hashes, which is the checksum.
 
 mod cases;
 mod digest;
@@ -68,7 +72,8 @@ impl Args {
     }
 }
 
-/// Runs a case, and prints its figures. The lines of any file that the case has written count as rows.
+/// Runs a case, and prints its figures. The lines of any file that the case has written count as
+/// rows.
 fn measure(args: &Args, case: &Case) -> Result<(), BoxError> {
     let began = Instant::now();
     let mut digest = args.run(case)?;

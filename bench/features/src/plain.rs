@@ -1,4 +1,8 @@
-//! What the hand-written programs share. Like Panewise, they go by the watermark and let old state go.
+//! Helpers for the benchmarks' baselines, which are written by hand without Panewise. Like
+//! Panewise, the baselines wait for the watermark, and free the state that has expired.
+//!
+//! `blocks(count)` divides the indices of `count` generated events into ranges, each with the
+//! watermark that follows it. `Keys::event` generates the event with an index.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +10,7 @@ use hashbrown::HashMap;
 
 use crate::events::{Event, Keys, blocks};
 
-/// Gives the events in order of time, each once the watermark has passed it.
+/// Passes the events to `take` in order of event time, each once the watermark has passed it.
 pub(crate) fn in_order(count: u64, keys: Keys, mut take: impl FnMut(Event)) {
     let mut waiting = Vec::new();
     for (indices, watermark) in blocks(count) {
@@ -17,7 +21,8 @@ pub(crate) fn in_order(count: u64, keys: Keys, mut take: impl FnMut(Event)) {
     }
 }
 
-/// Folds each key's events in fixed windows, and gives each window with its start as the watermark passes it.
+/// Folds each key's events with `add`, in fixed windows of `size` microseconds. When the watermark
+/// passes a window's end, calls `close` with the window's start and each key's result.
 pub(crate) fn in_windows<A: Default>(
     count: u64,
     keys: Keys,
@@ -41,7 +46,8 @@ pub(crate) fn in_windows<A: Default>(
     }
 }
 
-/// Says when to sweep a table: once in each period of event time.
+/// A timer that says when to remove expired entries from a baseline's state: once in each `period`
+/// of event time.
 pub(crate) struct Every {
     period: i64,
     next: i64,

@@ -1,4 +1,5 @@
-//! Computes the checksum of a pipeline's output.
+//! Computes the checksum of a pipeline's output. The pipeline emits a hash for each output row, and
+//! the checksum is the wrapping sum of those hashes.
 
 use panewise::batch::Batch;
 use panewise::checkpoint::Attempt;
@@ -9,7 +10,8 @@ use panewise::{PCollection, Pipeline, Result};
 
 use crate::digest::Digest;
 
-/// Turns each retraction into the negative of its hash.
+/// Turns the retraction of a hash into an ordinary element with the negated hash, which cancels the
+/// retracted hash in the checksum.
 pub(crate) fn signed(hashes: PCollection<u64>) -> PCollection<u64> {
     hashes.with_panes().map(|pane| {
         if pane.retraction {
@@ -20,7 +22,7 @@ pub(crate) fn signed(hashes: PCollection<u64>) -> PCollection<u64> {
     })
 }
 
-/// A sink for the hashes of rows, which keeps their digest as metrics.
+/// A sink for the hashes of rows, which keeps their number and their sum in two counters.
 #[derive(Clone)]
 pub(crate) struct DigestSink([Counter; 2]);
 
@@ -43,6 +45,7 @@ impl DigestSink {
     }
 }
 
+// `Publish` is the SDK's trait for committing staged output. This sink stages nothing.
 impl Publish for DigestSink {}
 
 impl Sink<u64> for DigestSink {

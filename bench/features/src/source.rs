@@ -1,4 +1,9 @@
-//! The events as an unbounded Panewise source, with a split for each worker and an exact watermark.
+//! The generated events as an unbounded Panewise source. Its watermark is exact: no event is late.
+//!
+//! A *split* is the part of the input that one reader reads, and there is one for each worker
+//! thread. The events are divided into *blocks* of `BLOCK` consecutive indices, and the splits take
+//! the blocks in turn. A reader writes its output into a `Chunk`, and its `rest` is the unread part
+//! of its split, which checkpoints store.
 
 use std::ops::Range;
 
@@ -8,7 +13,7 @@ use panewise::source::{Chunk, Read, Reader, Source, SourceInfo, SplitRequest, Wa
 
 use crate::events::{self, BLOCK, Event, Keys};
 
-/// What `make` gives for the indices below `count`.
+/// Returns a stream of the events that `make` returns for the indices below `count`.
 pub(crate) fn read(
     pipeline: &Pipeline,
     count: u64,
@@ -17,7 +22,7 @@ pub(crate) fn read(
     pipeline.read(Events { count, make })
 }
 
-/// The events whose index passes, each under its key.
+/// Returns the events for whose index `passes` is true, each paired with its key.
 pub(crate) fn keyed_where(
     pipeline: &Pipeline,
     count: u64,
@@ -30,12 +35,12 @@ pub(crate) fn keyed_where(
     .key_by(|event| event.key.clone())
 }
 
-/// All the events.
+/// Returns all `count` events, with keys from the distribution `keys`.
 pub(crate) fn all(pipeline: &Pipeline, count: u64, keys: Keys) -> PCollection<Event> {
     read(pipeline, count, move |index| Some(keys.event(index)))
 }
 
-/// All the events, each under its key.
+/// Returns all `count` events, each paired with its key.
 pub(crate) fn keyed(pipeline: &Pipeline, count: u64, keys: Keys) -> PCollection<(String, Event)> {
     all(pipeline, count, keys).key_by(|event| event.key.clone())
 }
@@ -46,7 +51,8 @@ struct Events<F> {
     make: F,
 }
 
-/// What is left of one block, and how many events lie from each of a split's blocks to the next.
+/// A split: the unread indices of its current block, and the stride, which is the distance from one
+/// of the split's blocks to the next.
 type Blocks = (Range<u64>, u64);
 
 impl<F: Fn(u64) -> Option<Event> + Copy + Send + Sync + 'static> Source for Events<F> {

@@ -3,8 +3,8 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. *Recorded* processing time is supplied by the source instead of
-//! the wall clock.
+//! the buffer for the elements of one call to `read`. *Recorded* processing time is supplied by the
+//! source instead of the wall clock.
 
 use std::sync::Arc;
 
@@ -43,12 +43,13 @@ pub(crate) struct EventSplit {
     step: usize,
 }
 
-/// A source that gives a copy of each of some events.
+/// A source that emits a clone of each event in `all`.
 #[derive(Clone)]
 pub(crate) struct Events {
     pub(crate) all: Arc<[Event]>,
     /// Whether processing time follows event time, in which case the source has only one split.
-    /// Otherwise processing time is the wall clock, and the source has a split for each worker.
+    /// Otherwise processing time is the wall clock, and the source has a split for each worker
+    /// thread.
     pub(crate) records_processing_time: bool,
 }
 

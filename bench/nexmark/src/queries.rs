@@ -1,7 +1,7 @@
 //! The Nexmark queries 0 to 12, which model an auction site with people, auctions and bids.
 //! README.md lists where these queries differ from Beam's versions.
 //!
-//! A query that gives the start of a window gives it first in each row, in milliseconds.
+//! If a query's rows include the start of a window, that is their first field, in milliseconds.
 
 use std::cmp::Reverse;
 
@@ -175,8 +175,8 @@ pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
             cx.clear();
             Ok(())
         })
-        // This frees the bids that arrive after their auction has closed. No auction lasts this
-        // long.
+        // This frees the bids that arrive after their auction has closed. No auction lasts a second
+        // of event time, so no open auction loses its state.
         .time_to_live(secs(1))
         .outputs()
 }

@@ -1,4 +1,9 @@
-//! Combiners other than the integer sum and count, in windows of a minute, under the default trigger.
+//! Benchmarks of combiners other than the integer sum and count, in windows of a minute, under the
+//! default trigger.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`).
 
 use std::collections::VecDeque;
 
@@ -15,7 +20,7 @@ fn by_minute(pipeline: &Pipeline, count: u64) -> PCollection<(String, Event)> {
     source::keyed(pipeline, count, KEYS).window_into(Window::fixed(duration(SIZE)))
 }
 
-/// The ten keys with the most events in each window.
+/// Finds the ten keys with the most events in each window.
 pub(crate) mod top {
     use super::*;
 
@@ -49,7 +54,8 @@ pub(crate) mod top {
     }
 }
 
-/// Each key's greatest amount in the last minute, every second. With 8,191 keys that is 0.8 rows for each event.
+/// Finds each key's greatest amount in sliding windows of a minute, which start every second. With
+/// the 8,191 keys of `FEW_KEYS`, that gives 0.8 output rows for each input event.
 pub(crate) mod sliding_max {
     use super::*;
 
@@ -69,7 +75,8 @@ pub(crate) mod sliding_max {
             })
     }
 
-    /// For each key, the start and maximum of each slice that no later one matches.
+    /// For each key, the start and the maximum of each *slice* (one second of event time) whose
+    /// maximum is greater than that of every later slice. The first entry has the window's maximum.
     type Peaks = HashMap<String, VecDeque<(i64, u32)>>;
 
     fn emit(peaks: &mut Peaks, last_slice: i64, digest: &mut Digest) {
@@ -83,7 +90,8 @@ pub(crate) mod sliding_max {
         });
     }
 
-    /// No slice of this input is empty, so each window ends as one does.
+    /// Emits each window when its last slice closes. That misses no window, because every slice of
+    /// this input has events.
     pub(crate) fn plain(count: u64, digest: &mut Digest) {
         let (mut peaks, mut last) = (Peaks::new(), 0);
         let add = |max: &mut u32, event: &Event| *max = event.amount.max(*max);
@@ -103,11 +111,12 @@ pub(crate) mod sliding_max {
     }
 }
 
-/// The sum and mean of an `f64` for each key and window.
+/// Computes the sum and the mean of an `f64` for each key and window.
 pub(crate) mod float_mean {
     use super::*;
 
-    /// A multiple of 1/128, so that the plain sum is exact too and the checksums can agree.
+    /// Returns a multiple of 1/128, so that the baseline's ordinary `f64` sum is exact, as
+    /// Panewise's sum is, and the two checksums can agree.
     fn price(event: &Event) -> f64 {
         f64::from(event.amount) * (101.0 / 128.0)
     }
@@ -140,7 +149,7 @@ pub(crate) mod float_mean {
     }
 }
 
-/// The exact number of different items for each key and window.
+/// Counts the distinct values of `Event::item` for each key and window, exactly.
 pub(crate) mod distinct {
     use super::*;
 

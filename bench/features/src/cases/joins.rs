@@ -1,4 +1,10 @@
-//! Joins of two streams, each with a source of its own. An event's index says which it is in.
+//! Benchmarks of joins of two streams, each with a source of its own. The index of a generated
+//! event (its `id`) decides which stream has the event. An *even* event has an even index, and an
+//! *odd* event an odd one.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`).
 
 use std::collections::VecDeque;
 
@@ -22,7 +28,8 @@ fn is_even(index: u64) -> bool {
     index.is_multiple_of(2)
 }
 
-/// Each even event with the odd ones of its key in the ten seconds that follow: about one row for each event.
+/// Joins each even event with the odd events that have the same key and follow within ten seconds.
+/// That gives about one output row for each input event.
 pub(crate) mod interval {
     use super::*;
 
@@ -85,7 +92,8 @@ pub(crate) mod interval {
     }
 }
 
-/// Every tenth event is a quote, and each of the others meets the last quote of its key before it.
+/// Treats every tenth event as a quote and the others as trades. Joins each trade with the latest
+/// quote that has the same key and an earlier event time.
 pub(crate) mod as_of {
     use super::*;
 
@@ -111,7 +119,8 @@ pub(crate) mod as_of {
     }
 }
 
-/// Each key's latest even event with its latest odd one, kept up to date by retractions.
+/// Joins each key's latest even event with its latest odd event. When either is replaced, the old
+/// output row is retracted. `signed` negates the hash of a retracted row.
 pub(crate) mod tables {
     use super::*;
 

@@ -1,4 +1,9 @@
-//! A stream against a table of 131,071 rows that does not change. Loading the table is timed.
+//! Benchmarks that look up each event's key in a table of 131,071 rows that does not change. The
+//! measured time includes loading the table.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`).
 
 use std::hint::black_box;
 
@@ -13,7 +18,8 @@ fn hash(event: &Event, profile: &Profile) -> u64 {
     row([event.id, text(&profile.region), profile.limit])
 }
 
-/// No table: what making, hashing and dropping the events costs, which every other case includes.
+/// Uses no table. This case measures the cost of generating, hashing and dropping the events, which
+/// is a part of every other case's time.
 pub(crate) mod source_alone {
     use super::*;
 
@@ -31,7 +37,8 @@ pub(crate) mod source_alone {
     }
 }
 
-/// By the `latest` join.
+/// Looks the key up with the `latest` join, which matches each event with the table's current row
+/// for its key.
 pub(crate) mod latest {
     use super::*;
 
@@ -53,7 +60,7 @@ pub(crate) mod latest {
     }
 }
 
-/// By a side input.
+/// Looks the key up in a side input that holds the table as a map.
 pub(crate) mod side_map {
     pub(crate) use super::latest::plain;
     use super::*;

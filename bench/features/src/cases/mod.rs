@@ -1,4 +1,6 @@
-//! The cases. Each is a module with the same computation as a `panewise` pipeline and as a `plain` program.
+//! The list of benchmark cases. Each case is a module that has the same computation twice: its
+//! `panewise` function builds a pipeline, and its `plain` function is the baseline, written by hand
+//! without Panewise. The `u64` argument of both is the number of events to generate.
 
 mod aggregates;
 mod joins;
@@ -15,8 +17,9 @@ use crate::digest::Digest;
 
 pub(crate) struct Case {
     pub(crate) name: &'static str,
-    /// Gives the hash of each row.
+    /// Builds the pipeline, and returns the hash of each output row.
     pub(crate) panewise: fn(&Pipeline, u64) -> PCollection<u64>,
+    /// Runs the baseline, and adds the hash of each output row to the checksum in the `Digest`.
     pub(crate) plain: fn(u64, &mut Digest),
 }
 

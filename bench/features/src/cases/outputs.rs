@@ -1,5 +1,10 @@
-//! Calls to a service, and file sinks. A case that writes a file gives no rows, because the checksum
-//! is computed from the file.
+//! Benchmarks of asynchronous calls and of file sinks.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events. The two are compared by a checksum (`Digest`) of the hashes of their
+//! output rows. A case that writes a file returns no hashes, because its checksum is computed from
+//! the file.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -20,7 +25,8 @@ fn create_output() -> BufWriter<File> {
     BufWriter::new(File::create(output_path()).expect("the temporary folder is writable"))
 }
 
-/// A call that waits once for the runtime, with 100 calls at a time.
+/// Makes an asynchronous call for each event, with up to 100 calls in flight. A call does no I/O,
+/// and only yields to the Tokio runtime once.
 pub(crate) mod async_calls {
     use panewise::futures::{StreamExt, stream};
 
@@ -54,7 +60,7 @@ pub(crate) mod async_calls {
     }
 }
 
-/// Every event as a row of CSV.
+/// Writes every event as a row of CSV.
 pub(crate) mod csv_sink {
     use super::*;
 
@@ -73,7 +79,7 @@ pub(crate) mod csv_sink {
     }
 }
 
-/// Every event as a line of JSON.
+/// Writes every event as a line of JSON.
 pub(crate) mod jsonl_sink {
     use super::*;
 
@@ -91,7 +97,7 @@ pub(crate) mod jsonl_sink {
     }
 }
 
-/// Every event's key as a line of text.
+/// Writes every event's key as a line of text.
 pub(crate) mod text_sink {
     use super::*;
 

@@ -1,4 +1,9 @@
-//! Results that are corrected as events come.
+//! Benchmarks of results that are retracted and replaced as more events arrive.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`). A retraction
+//! subtracts its row's hash from the checksum, which `signed` arranges for a pipeline.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +15,11 @@ use crate::events::{Event, KEYS, SECOND, arrival, duration};
 use crate::sink::signed;
 use crate::source;
 
-/// Each key's latest event, the sum of those events' amounts for each item, and a histogram of the sums.
+/// Chains three groupings. The first keeps each key's latest event, the second sums the amounts of
+/// those events for each `Event::item`, and the third counts the items in each bucket of a
+/// histogram of those sums.
 ///
-/// `latest_per_key` fires for every element, and the later groupings inherit that.
+/// `latest_per_key` fires for every element, and the later groupings inherit that trigger.
 pub(crate) mod chain {
     use super::*;
 
@@ -32,7 +39,9 @@ pub(crate) mod chain {
         signed(histogram.map(|(bucket, items)| hash(bucket, items)))
     }
 
-    /// The last two levels. Amounts are positive, so a sum of zero is that of an item without events.
+    /// The baseline's state for the second and third groupings: the sum for each item, and the
+    /// number of items in each bucket. Amounts are positive, so a sum of zero means that the item
+    /// has no events.
     #[derive(Default)]
     struct Histogram {
         sums: HashMap<u32, u64>,
@@ -64,7 +73,7 @@ pub(crate) mod chain {
         }
     }
 
-    /// It brings the histogram up to date after every event.
+    /// Brings the histogram up to date after every event.
     pub(crate) fn plain(count: u64, digest: &mut Digest) {
         let (mut keys, mut histogram) = (
             HashMap::<String, Option<Event>>::new(),
@@ -86,14 +95,17 @@ pub(crate) mod chain {
     }
 }
 
-/// One ordered recording, whose watermark and clock move with each event: sums by key and minute, with an early pane
-/// every five seconds and a pane for each late event, all retracting.
+/// Replays the events in order of arrival, as a recorded stream whose watermark and processing time
+/// advance with each event. Sums the amounts by key and minute, with an early pane every five
+/// seconds of processing time and a pane for each late event. Each pane retracts the previous pane
+/// of its key and window.
 pub(crate) mod replay {
     use super::*;
 
     const SIZE: i64 = 60 * SECOND;
     const EARLY: i64 = 5 * SECOND;
-    /// Less than the disorder, so that some events are late.
+    /// How far the watermark lags behind the greatest event time so far. Events are up to 0.72 s
+    /// out of order, so some of them are late.
     const LAG: i64 = SECOND / 2;
     const LATENESS: i64 = 10 * SECOND;
 
@@ -126,7 +138,7 @@ pub(crate) mod replay {
     #[derive(Default)]
     struct Total {
         sum: u64,
-        /// The last pane, or zero.
+        /// The sum in the latest pane, or zero if no pane has fired.
         shown: u64,
     }
 
@@ -143,10 +155,12 @@ pub(crate) mod replay {
     #[derive(Default)]
     struct Totals {
         keys: HashMap<String, Total>,
+        /// Whether the watermark has passed the end of the window.
         is_past: bool,
     }
 
-    /// Gives the on-time panes of the windows that the watermark has passed, and forgets those that have expired.
+    /// Fires the on-time panes of the windows that the watermark has passed, and removes the
+    /// windows that have expired.
     fn advance(windows: &mut BTreeMap<i64, Totals>, watermark: i64, digest: &mut Digest) {
         windows.retain(|&start, window| {
             if !window.is_past && start + SIZE <= watermark {
@@ -181,7 +195,8 @@ pub(crate) mod replay {
             if window.is_past {
                 total.fire(start, &event.key, digest);
             }
-            // Windows end and expire on multiples of the lateness.
+            // Windows end and expire only at multiples of `LATENESS`, so `advance` is needed only
+            // when the watermark crosses such a multiple.
             let next = watermark.max(event.time - LAG);
             if std::mem::replace(&mut watermark, next) / LATENESS < next / LATENESS {
                 advance(&mut windows, watermark, digest);

@@ -1,4 +1,10 @@
-//! What is found in each key's events, in order of time.
+//! Benchmarks of transforms that process each key's events in order of event time: pattern
+//! matching, and a sum over the trailing minute.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`). The module
+//! `crate::plain` has the helpers that the baselines share.
 
 use std::collections::VecDeque;
 
@@ -9,7 +15,9 @@ use crate::digest::{Digest, row, text};
 use crate::events::{Event, KEYS, SECOND, duration};
 use crate::{plain, source};
 
-/// A view, followed by a cart, followed by a purchase, within ten seconds. Each is an eighth of the events.
+/// Finds a shopper's page view, followed by an addition to the cart, followed by a purchase, all
+/// with the same key and within ten seconds. `Event::kind` has eight equally likely values, so
+/// views, cart events and purchases each make up an eighth of the input.
 pub(crate) mod pattern {
     use super::*;
 
@@ -33,7 +41,7 @@ pub(crate) mod pattern {
     }
 
     pub(crate) fn plain(count: u64, digest: &mut Digest) {
-        // Each partial match is a view, and its cart once that has come.
+        // A partial match is a view, and the first cart event after that view once there is one.
         let mut keys = HashMap::<String, Vec<(Event, Option<Event>)>>::new();
         let mut sweep = plain::Every::new(WITHIN);
         plain::in_order(count, KEYS, |event| {
@@ -71,7 +79,8 @@ pub(crate) mod pattern {
     }
 }
 
-/// Each event with the sum of its key's amounts over the minute that ends at it.
+/// Emits each event together with the sum of its key's amounts over the minute that ends at the
+/// event's time.
 pub(crate) mod trailing {
     use super::*;
 

@@ -1,4 +1,8 @@
-//! Users' own state and timers, and de-duplication.
+//! Benchmarks of user-defined state and timers, and of deduplication.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`).
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -15,7 +19,8 @@ use crate::{plain, source};
 /// After this long without an event, a key is reported with its count and forgotten.
 const SILENCE: i64 = 10 * SECOND;
 
-/// The example in docs/state.md. It emits the key, the count and the timer's time.
+/// Builds the example in docs/state.md, which counts each key's events until the key has had none
+/// for `SILENCE`. It then emits the key, the count and the timer's time.
 fn silences(
     pipeline: &Pipeline,
     count: u64,
@@ -32,7 +37,8 @@ fn silences(
         })
 }
 
-/// The same by hand. A timer that has been moved stays in the heap, and is put back when it comes up.
+/// The baseline for `silences`. When an event postpones a key's deadline, the key's old timer stays
+/// in the heap. When that timer is due, it is pushed again with the new deadline.
 #[derive(Default)]
 struct Silences {
     /// Each key's count and deadline.
@@ -72,7 +78,9 @@ impl Silences {
     }
 }
 
-/// By arrival. Where a key's events are cut depends on timing, so the net result is each key's total.
+/// Runs `silences` on the events in order of arrival. How a key's events are divided among its
+/// reports then depends on timing. So the hash is proportional to the count, and the checksum
+/// depends only on each key's total count.
 pub(crate) mod timer {
     use super::*;
 
@@ -95,7 +103,7 @@ pub(crate) mod timer {
     }
 }
 
-/// In order of event time.
+/// Runs `silences` on the events in order of event time.
 pub(crate) mod timer_ordered {
     use super::*;
 
@@ -121,7 +129,8 @@ pub(crate) mod timer_ordered {
     }
 }
 
-/// Counts each key's visits to each item, for ever, and reports the 2nd, 4th, 8th and so on.
+/// Counts each key's visits to each item, for ever, and emits the 2nd, 4th and 8th visit and so on.
+/// A *visit* is an event with that key and that `Event::item`.
 pub(crate) mod state_map {
     use super::*;
 
@@ -165,7 +174,8 @@ pub(crate) mod state_map {
     }
 }
 
-/// Drops copies by their numeric id. A tenth of the events repeat one of the 4,096 before them.
+/// Drops duplicate events by their numeric id. One event in ten is a duplicate of one of the 4,096
+/// events before it.
 pub(crate) mod dedup {
     use super::*;
 

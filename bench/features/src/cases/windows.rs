@@ -1,4 +1,8 @@
-//! Kinds of windows and groupings other than a combiner in fixed windows.
+//! Benchmarks of co-grouping, count windows and calendar windows.
+//!
+//! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
+//! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
+//! `count` generated events, and hash each output row for a checksum (`Digest`).
 
 use hashbrown::HashMap;
 use panewise::prelude::*;
@@ -7,7 +11,8 @@ use crate::digest::{Digest, row, text};
 use crate::events::{Event, KEYS, SECOND, duration};
 use crate::{plain, source};
 
-/// The amounts of each key's even events and of its odd events, in windows of a minute.
+/// Co-groups two streams of amounts by key, in windows of a minute. One stream has the events with
+/// an even index, and the other has those with an odd index.
 pub(crate) mod co_group {
     use super::*;
 
@@ -47,8 +52,8 @@ pub(crate) mod co_group {
     }
 }
 
-/// Each key's amounts, ten at a time. Which amounts share a window depends on their order, so the
-/// checksum covers only each key's total.
+/// Groups each key's amounts into count windows of ten. Which amounts share a window depends on
+/// their order, so the checksum covers only each key's total.
 pub(crate) mod count_windows {
     use super::*;
 
@@ -81,7 +86,8 @@ pub(crate) mod count_windows {
     }
 }
 
-/// The number of each key's events on each calendar day in London, which keeps UTC in winter.
+/// Counts each key's events on each calendar day in London. The events start on 1 January, when
+/// London's time is UTC, so the baseline can use fixed windows of 24 hours.
 pub(crate) mod calendar {
     use super::*;
 

@@ -1,5 +1,5 @@
-//! The workloads `churn-NAME`. Each runs one transform that promises bounded state on a stream in
-//! which old keys never return. Memory use should stay level however long the stream is.
+//! The workloads `churn-NAME`. Each runs one transform that is meant to free its old state, on a
+//! stream in which old keys never return. Memory use should stay level however long the stream is.
 
 use panewise::prelude::*;
 use panewise_bench::Events;
@@ -9,7 +9,8 @@ const EVENTS_PER_KEY: u64 = 4;
 
 /// Applies the transform that has this name to `count` events. Returns `None` for an unknown name.
 pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PCollection<u64>> {
-    // The generator's own key is ignored, so it is given just one. Values are below 1,024.
+    // The key is computed from the event's index. The generator's random key is ignored, so the
+    // generator is told that there is one key. Values are below 1,024.
     let events = pipeline.read(Events::new(count, 1, |index, _, value| {
         (index / EVENTS_PER_KEY, value)
     }));

@@ -73,8 +73,9 @@ pub(crate) fn big_state(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .outputs()
 }
 
-/// Joins two tables that have one row for each key, and `count` rows together. The result is one
-/// sum at the end of the stream, so that a run that has been resumed emits all of it.
+/// Joins two tables that have one row for each key, and `count` rows together. The only output is
+/// one sum of the rows' hashes at the end of the stream. A run that has been restored from a
+/// checkpoint therefore emits the whole result too.
 pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     wide_rows(pipeline, count / 2)
         .join(wide_rows(pipeline, count / 2))

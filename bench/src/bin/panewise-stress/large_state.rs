@@ -3,7 +3,7 @@
 //!
 //! An incremental checkpoint writes only the changed keys. The *log* is the chain of such
 //! checkpoints that a restore reads. A *round* is one set of changes and the checkpoint after it. A
-//! *pause* is the time for which taking a snapshot keeps a worker from its input.
+//! *pause* is the time for which taking a snapshot keeps a worker thread from processing its input.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -109,7 +109,7 @@ fn wait_until(job: &mut Job, is_done: impl Fn(&Report) -> bool) -> Result<Checkp
     Ok(job.report().checkpoints)
 }
 
-/// Lets the job read up to `rows`, and returns after the next checkpoint.
+/// Lets the job read until it has read `rows` rows, and returns after the next checkpoint.
 fn feed(job: &mut Job, updates: &Updates, rows: u64) -> Result<CheckpointReport> {
     updates.row_limit.store(rows, SeqCst);
     let before = wait_until(job, |report| report.read >= rows)?;

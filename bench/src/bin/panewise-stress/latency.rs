@@ -1,6 +1,6 @@
 //! The workload `latency`, which measures the time from when an event is due (scheduled to be sent)
-//! until its pane reaches the sink. As a baseline, it measures the same for a bare hand-off between
-//! two threads.
+//! until its pane reaches the sink. As a baseline, it measures the latency of a *hand-off*: sending
+//! the events from one thread to another through a channel, without Panewise.
 
 use std::process::ExitCode;
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
@@ -18,7 +18,7 @@ const MAX_EVENTS_PER_MESSAGE: u64 = 4096;
 const SAMPLING_STRIDE: u64 = 97;
 /// A rate, in events a second, that is so high that the producer never waits.
 const UNLIMITED_RATE: f64 = 1e12;
-/// The length of each timed run, and of the measurement of an idle job.
+/// The length of each timed run, and of the measurement of the CPU use of a job that gets no input.
 const RUN_SECS: u64 = 5;
 
 /// An event as the pipeline takes it: a key, and the [`now_nanos`] at which the event was due.
@@ -131,7 +131,7 @@ fn cpu_nanos() -> u64 {
 }
 
 /// Prints the job's peak rate, its latency at a low rate and at half of the peak rate, and its CPU
-/// use while it is idle.
+/// use while it gets no input.
 fn measure(count: u64, options: &RunOptions) -> panewise::Result<()> {
     let began = now_nanos();
     job_latencies(options, SAMPLING_STRIDE, |send| {
