@@ -10,8 +10,12 @@
 //! before the snapshot records that the slot's name belongs to this job.
 //!
 //! The `Feeder` carries rows, positions and notices to the source's reader. `Feeder::wait` awaits a
-//! future, and fails if the reader is closed first. Its flag says whether having to wait means that
-//! the source has caught up with its input.
+//! future, and fails if the reader is closed first. Its `bool` argument says whether having to wait
+//! means that the source has caught up with its input.
+//!
+//! "The snapshot" is PostgreSQL's view of the table at the slot's start, and not a checkpoint of
+//! the job. A *rewrite* is the server's copying of a table to a new file, as by
+//! `ALTER COLUMN … TYPE`, which can change values without logging the rows.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -46,8 +50,8 @@ const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// confirmed, but the checkpoint that would confirm them may itself need that server.
 const MAX_REPLY_REQUESTS: usize = 10;
 
-/// The statement that lets a connection outlast a snapshot of any size. It goes through
-/// `pg_settings` because older servers lack some of these settings.
+/// The statement that turns a connection's timeouts off, so that a snapshot of any size can be
+/// read. It goes through `pg_settings` because older servers lack some of these settings.
 const DISABLE_TIMEOUTS: &str = "SELECT set_config(name, '0', false) FROM pg_settings \
     WHERE name IN ('statement_timeout', 'transaction_timeout', \
     'idle_in_transaction_session_timeout', 'idle_session_timeout')";
@@ -91,10 +95,10 @@ pub(super) struct Capture<'a, T> {
     pub(super) progress: Progress,
     /// The columns that the job reads.
     pub(super) selection: Selection,
-    /// The places of those columns in a row of the log.
+    /// The indexes of those columns in a row of the log.
     pub(super) projection: Projection,
-    /// Whether the next check of the catalog assumes that no rewrite of the table has changed a
-    /// value. `--allow-data-loss` sets this, and it applies to the first check only.
+    /// Whether the next check of PostgreSQL's system catalog assumes that no rewrite of the table
+    /// has changed a value. `--allow-data-loss` sets this, and it applies to the first check only.
     pub(super) accepts_rewrites: bool,
     /// The columns that the user has already been told are not captured.
     pub(super) reported_columns: Vec<String>,

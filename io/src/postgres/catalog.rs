@@ -1,6 +1,8 @@
 //! Detects schema changes that alter the values of a table under change data capture without
 //! leaving rows in the write-ahead log, such as `ALTER COLUMN … TYPE`. It does so by comparing the
 //! table's entries in the system catalog over time.
+//!
+//! A *rewrite* is the server's copying of a table to a new file.
 
 use panewise_sdk::Result;
 use serde::{Deserialize, Serialize};
@@ -70,7 +72,7 @@ pub(super) enum Alteration {
 }
 
 impl Alteration {
-    /// Returns the part of a sentence that follows the column's name.
+    /// Returns the phrase that follows the column's name in an error message.
     pub(super) fn description(self) -> &'static str {
         match self {
             Self::Dropped => "has been dropped or renamed",

@@ -164,8 +164,9 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         let table_name = self.table.clone();
         let publication_name = self.slot.clone();
         let is_durable = self.is_durable.load(SeqCst);
-        // `--allow-data-loss` tells the reader that a rewrite of the table has changed no value.
-        // That applies only to the first reader after the job is resumed.
+        // `--allow-data-loss` tells the reader to assume that no value has changed if the server
+        // has rewritten the table to a new file, as `ALTER COLUMN … TYPE` does. That applies only
+        // to the first reader after the job is resumed.
         let accepts_rewrites = self.allows_data_loss.swap(false, SeqCst);
         let selection = self.selection();
         let slot_name = if is_durable {
@@ -178,8 +179,9 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
                 RandomState::new().hash_one(()) as u32
             )
         };
-        // The argument `cannot_replay` is false, so a stop need not emit the changes that have been
-        // fetched but not yet read.
+        // The argument `cannot_replay` is false, because the server can send changes again. A job
+        // that is stopped therefore need not emit the changes that have been fetched but not yet
+        // read.
         async_reader::spawn(progress.clone(), false, async move |feeder| {
             let client = connect(&address).await?;
             let slot = Slot {

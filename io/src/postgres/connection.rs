@@ -49,8 +49,8 @@ const BAD_ROW_STATES: [&str; 5] = [
     "P0001", // A trigger has raised an exception.
 ];
 
-/// The advice for a row that violates a foreign key. The sink's `Loader` recognizes such rows by
-/// this text, and tries them again after the other rows.
+/// The advice for a row that violates a foreign key. The sink's `Loader`, which copies rows into
+/// the table, recognizes such rows by this text, and tries them again after the other rows.
 pub(super) const FOREIGN_KEY_HELP: &str = "add the row that it refers to, or drop the foreign key";
 
 /// Returns the TLS settings that the URL asks for.

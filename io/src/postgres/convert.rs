@@ -1,8 +1,11 @@
-//! Converts a value to the text that a column of a given type takes.
+//! Converts a value to the text that a PostgreSQL column of a given SQL type takes.
 //!
 //! Text is read under the *locale* of its input: its decimal separator, its order of day and month,
-//! and its time zone. The items of an array and the bounds of a range are converted like the values
-//! of a column of their type.
+//! and its time zone. A `Spelling` is the part of a locale that concerns times. The items of an
+//! array and the bounds of a range are converted like the values of a column of their type.
+//!
+//! A `Datum` is any serde value held in memory. A *job file*, which the errors mention, is a
+//! pipeline written in YAML.
 
 use std::borrow::Cow;
 
@@ -23,9 +26,11 @@ pub(super) const HAS_NUL: &str = "has the character NUL, which PostgreSQL cannot
 
 /// The reason why a value is not written.
 pub(super) enum Fault {
-    /// The value does not fit the column. This has the rest of a sentence whose subject is the value.
+    /// The value does not fit the column. The text is a phrase such as "is not bytes", which an
+    /// error message puts after the column's name.
     Unfit(String),
-    /// The server would store something other than this text, which is a mistake in the job.
+    /// The server would accept this text but store a different value. That fails the job, whereas a
+    /// row with an `Unfit` value can be set aside as a dead letter.
     Misread(String, Misreading),
 }
 
@@ -133,8 +138,8 @@ fn convert_time(
     Ok(converted)
 }
 
-/// Rewrites a date such as `03/04/2013` at the start of a text, if the order of day and month is
-/// stated.
+/// Rewrites a date such as `03/04/2013` at the start of a text so that its year comes first, if the
+/// user has set the order of day and month.
 fn with_year_first(text: &str, spelling: Spelling) -> Result<Cow<'_, str>, Fault> {
     if spelling.dates.is_none() {
         return Ok(text.into());
@@ -203,7 +208,7 @@ fn bytes_text(value: &Datum) -> Result<String, Fault> {
     Ok(format!("\\x{}", hex::encode(bytes)))
 }
 
-/// Converts a list, or text that is an array's literal already.
+/// Returns the PostgreSQL array literal for a list, or for text that already is such a literal.
 fn array_text(column: &Column, value: &Datum) -> Result<String, Fault> {
     const NOT_A_LIST: &str = "is neither a list nor an array literal such as {a,b}; a job file \
                               reads a list from JSON text with `parseJson(FIELD)`";

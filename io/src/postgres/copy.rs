@@ -2,12 +2,16 @@
 //!
 //! An element is first flattened into *fields*, which are single values. The field `inner` of a
 //! nested struct `outer` is named `outer_inner`. An item of a tuple or a list has an empty name.
-//! Each field is then mapped to a column, converted and written. For an upsert, the first fields are
-//! the key and the window.
+//! Each field is then mapped to a column, converted and written. For an upsert, the first fields
+//! are the key and the window.
 //!
 //! Rows are appended to a *block*, a buffer of about 1 MiB whose header, the `Layout`, names the
 //! columns of all its rows. A row that the server is sure to reject goes to the sink's *rejects*
 //! (dead letters). A value that the server would silently change (a `Misreading`) fails the job.
+//!
+//! A text field may come with the *locale* of its input: the decimal separator, the order of day
+//! and month, and the time zone under which the text is parsed. A *job file*, which one error
+//! mentions, is a pipeline written in YAML, and its `select` step picks and computes fields.
 
 use std::sync::Arc;
 
@@ -47,10 +51,10 @@ struct Binding {
 /// One writer's encoder of elements into rows.
 pub(super) struct RowEncoder {
     table: Arc<Table>,
-    /// The type of each of the table's columns.
+    /// The SQL type of each of the table's columns.
     types: Vec<ColumnType>,
-    /// Whether the job's rows are spread over several transactions, so that the server cannot
-    /// compare all of their keys.
+    /// Whether the job's rows are spread over several transactions, so that no one transaction can
+    /// check all rows for different keys that the table would treat as equal.
     commits_repeatedly: bool,
     /// The fields of the current element.
     flat: FlatRecord,
@@ -287,6 +291,8 @@ impl RowEncoder {
                 .filter(|binding| binding.field < key_count)
                 .map(column_name)
                 .collect(),
+            // Each line of an upsert also has the key's original text, which `write_original_key`
+            // appends. The block format calls that text the key's "spelling".
             has_spellings: key_count > 0,
         };
         layout.keys.sort();
@@ -353,7 +359,7 @@ impl RowEncoder {
             return rejects.add(&self.table.name, record, &error);
         }
         if self.layout.has_spellings {
-            self.write_spelling(key_count, block);
+            self.write_original_key(key_count, block);
         }
         // The last value of an upsert's line says whether the line deletes its row.
         block.extend_from_slice(match operation {
@@ -393,9 +399,11 @@ impl RowEncoder {
         if let Some(value) = entry_of(&self.flat.whole_values, binding.field) {
             return convert_whole(column, value);
         }
+        // `locales` has an entry only for text whose input has a locale other than the default.
         let locale = entry_of(&self.flat.locales, binding.field).copied();
         let locale = locale.unwrap_or_default();
-        // A value without a name has been flattened whatever its column is.
+        // Only a named field is kept whole for an array, JSON or `bytea` column. An item of a tuple
+        // has no name, so it arrives here as a flat value even if it is bound to such a column.
         match kind {
             ValueKind::Null => Ok(None),
             ValueKind::Bytes => Ok(Some(format!("\\x{text}").into())),
@@ -426,7 +434,8 @@ impl RowEncoder {
         };
         if is_key && self.commits_repeatedly {
             let column_type = self.types[binding.column];
-            // An integer's conversion would hide that `1.0` and `1` are different keys.
+            // The check uses an integer's original text, because the conversion would hide that
+            // `1.0` and `1` are different keys.
             let key = match column_type {
                 ColumnType::Integer { .. } => self.flat.value(binding.field).0,
                 _ => &text,
@@ -446,7 +455,7 @@ impl RowEncoder {
 
     /// Appends the row's values. If the server is sure to reject the row, this fails with an error
     /// of the kind `BadRecord`, so that the row never reaches a checkpoint. If the server would
-    /// store a different value, which is a mistake in the job, this fails with `value_would_change`.
+    /// store a different value, this fails the job with the error code `value_would_change`.
     fn write_values(&self, key_count: usize, block: &mut Vec<u8>) -> Result<()> {
         for (index, &binding) in self.bindings.iter().enumerate() {
             if index > 0 {
@@ -470,10 +479,14 @@ impl RowEncoder {
         Ok(())
     }
 
-    /// Appends the key's *spelling*: its text as the job has it, or null if that text is known to
-    /// be the only canonical text for the column's value. The `Loader` compares these texts to find
-    /// different keys that have become one row.
-    fn write_spelling(&self, key_count: usize, block: &mut Vec<u8>) {
+    /// Appends the key's original text, from before its conversion to the columns' types. Keys such
+    /// as `1` and `01` differ in the pipeline but are equal in a numeric column, so one would
+    /// overwrite the other's row. The code that loads the block (`Loader`) compares the original
+    /// texts to detect that.
+    ///
+    /// Appends null instead if each of the key's fields is known to be *canonical*: written in the
+    /// one standard way for its value.
+    fn write_original_key(&self, key_count: usize, block: &mut Vec<u8>) {
         let key_bindings = self
             .bindings
             .iter()
@@ -504,7 +517,8 @@ fn entry_of<T>(entries: &[(usize, T)], field: usize) -> Option<&T> {
     Some(entry)
 }
 
-/// Formats an element as JSON for its reject, without the locales of its text.
+/// Formats an element as JSON for its reject, with each text field as a bare string. Going through
+/// `Datum` drops the locale that such a field would otherwise serialize.
 fn element_to_json(element: &impl Serialize) -> String {
     match Datum::of(element) {
         Ok(datum) => json_text(&datum),

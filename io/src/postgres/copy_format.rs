@@ -19,10 +19,10 @@ pub(super) struct Layout {
     /// The names of the columns that identify a row, sorted. If there are any, the rows are
     /// upserts, and each line ends in `t` if it deletes its row and in `f` otherwise.
     pub(super) keys: Vec<String>,
-    /// Whether each line has the key's *spelling* before that flag. The spelling is the key's text
-    /// as the job has it, or null if that text is known to be the canonical text for the column's
-    /// value. Comparing spellings reveals keys that differ in the job but are equal in the table,
-    /// such as `1` and `01`.
+    /// Whether each line has the key's *spelling* before the final `t` or `f`. The spelling is the
+    /// key's original text, from before its conversion to the columns' types. It is null if that
+    /// text is known to be the one standard way to write the value. Comparing spellings reveals
+    /// keys that differ in the pipeline but are equal in the table, such as `1` and `01`.
     #[serde(default)]
     pub(super) has_spellings: bool,
 }
@@ -69,8 +69,8 @@ impl Layout {
     }
 }
 
-/// Appends text with the escapes that `COPY` needs. Fails with the rest of a sentence whose subject
-/// is the text.
+/// Appends text with the escapes that `COPY` needs. Fails if the text has a NUL character. The
+/// error is a phrase that an error message puts after the column's name.
 pub(super) fn write_escaped(text: &str, block: &mut Vec<u8>) -> Result<(), &'static str> {
     let is_special = |byte: &u8| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r' | 0);
     for piece in text.as_bytes().split_inclusive(is_special) {

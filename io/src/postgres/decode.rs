@@ -1,4 +1,6 @@
 //! A serde deserializer for a row whose values are in PostgreSQL's text format.
+//!
+//! To *present* a value is to pass it to serde's visitor.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -152,8 +154,9 @@ impl ValueDeserializer<'_> {
         })
     }
 
-    /// Returns the type of the value's text. A value that the type's standard form cannot express,
-    /// such as `NaN`, `infinity`, `24:00:00` or a year outside 1 to 9999, is plain text.
+    /// Returns the `TextType` that corresponds to the value's SQL type, such as a date or a UUID. A
+    /// value that the standard form of that `TextType` cannot express, such as `NaN`, `infinity`,
+    /// `24:00:00` or a year outside 1 to 9999, gets `Plain`, which means ordinary text.
     fn text_type(&self) -> TextType {
         let Some(text) = &self.text else {
             return TextType::Plain;
@@ -184,7 +187,7 @@ impl ValueDeserializer<'_> {
 }
 
 /// Defines `deserialize_*` methods that parse a number in the same way as for a CSV field. The
-/// `None` in `Field` selects the default locale.
+/// `None` in `Field` selects the default number format, which has a decimal point.
 macro_rules! deserialize_numbers {
     ($($method:ident $visit:ident $type:ty),*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
@@ -197,7 +200,8 @@ macro_rules! deserialize_numbers {
 impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
     type Error = RecordError;
 
-    /// Chooses the form by the SQL type. A `numeric` is presented as text, so that it stays exact.
+    /// Presents the value as the serde type that corresponds to its SQL type. A `numeric` is
+    /// presented as text, so that it stays exact.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         match *self.sql_type {
             _ if self.text.is_none() => visitor.visit_unit(),
@@ -293,6 +297,8 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         name: &str,
         visitor: V,
     ) -> Result<V::Value, RecordError> {
+        // A Rust type asks for this reserved name if it wants text together with its `TextType`,
+        // and JSON numbers with all of their digits.
         if name != DeclaredValue::SERDE_NAME || self.text.is_none() {
             return visitor.visit_newtype_struct(self);
         }

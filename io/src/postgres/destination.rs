@@ -7,6 +7,8 @@
 //! An *attempt* is one run of the job, from a start or a restore until it ends or fails.
 //! `Attempt::is_durable` says whether the job has checkpoints. *Rejects* are the records that are
 //! set aside as dead letters.
+//!
+//! A *copy* of the job is another process that runs or ran the same job, such as a zombie.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -31,8 +33,8 @@ use crate::service::{Address, Url, block_on, lock, permanent_error, retry};
 const WRITER_SETTINGS: &str = "SET lock_timeout = '20s'; SET tcp_keepalives_idle = 30; \
     SET tcp_keepalives_interval = 10; SET idle_in_transaction_session_timeout = 0";
 
-/// The statement that makes the current transaction durable, whatever the server's default. The
-/// job discards its copy of the rows once they are committed.
+/// The statement that makes the current transaction durable, whatever the server's default. The job
+/// discards the rows once they are committed.
 const COMMIT_DURABLY: &str = "SELECT set_config('synchronous_commit', 'on', true) \
     WHERE current_setting('synchronous_commit') = 'off'";
 
@@ -48,8 +50,8 @@ pub(super) struct TableDestination {
 impl TableDestination {
     /// Returns the table's description, reading it from the server on first use.
     pub(super) fn table(&self) -> Result<Arc<Table>> {
-        // On a cluster each worker has its own copy of the sink, on which `check` has not been
-        // called.
+        // On a cluster each worker process has its own instance of the sink, on which `check` has
+        // not been called.
         if lock(&self.table).is_none() {
             self.check()?;
         }

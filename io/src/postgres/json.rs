@@ -1,5 +1,8 @@
-//! A serde deserializer for `json` and `jsonb` values, which keeps every digit of a number for a
-//! type that asks for declared types.
+//! A serde deserializer for `json` and `jsonb` values, which keeps every digit of a number.
+//!
+//! It is used when the target Rust type asks for a `DeclaredValue`, as the dynamically typed rows
+//! of a pipeline written in YAML do. A number that neither a 64-bit integer nor a float holds
+//! exactly is then passed on as text, in a `DeclaredValue::JsonNumber`.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +17,8 @@ use crate::text_type::DeclaredValue;
 /// The deepest nesting that is read, which is also the limit of `serde_json`.
 const MAX_DEPTH: usize = 128;
 
-/// A deserializer for one JSON value. It serves only types that accept any value.
+/// A deserializer for one JSON value. It ignores serde's type hints, so it suits only Rust types
+/// that accept any kind of value.
 pub(super) struct ExactJson<'a> {
     json: &'a str,
     depth: usize,
@@ -74,7 +78,7 @@ impl<'de> Deserializer<'de> for ExactJson<'_> {
     }
 }
 
-/// Returns whether neither a 64-bit integer nor a float holds a number.
+/// Returns whether neither a 64-bit integer nor a float holds the number exactly.
 fn is_long_number(number: &str) -> bool {
     number.parse::<i64>().is_err()
         && number.parse::<u64>().is_err()

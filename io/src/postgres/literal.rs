@@ -1,4 +1,5 @@
-//! Reads and writes the literals of PostgreSQL's arrays and ranges, such as `{a,"b c"}` and `[1,5)`.
+//! Reads and writes the literals of PostgreSQL's arrays and ranges, such as `{a,"b c"}` and
+//! `[1,5)`.
 
 use std::borrow::Cow;
 

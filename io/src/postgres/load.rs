@@ -2,14 +2,15 @@
 //!
 //! Appended rows are copied straight into the table. Upserts are copied to a temporary table, and
 //! applied from there. When the server rejects a row, the blocks are loaded again in halves under
-//! savepoints, until each rejected row has been isolated.
+//! SQL savepoints, until each rejected row has been isolated.
 //!
 //! A *block* is about 1 MiB of rows in the text format of `COPY`, after a header (its `Layout`)
 //! that names the columns and any key columns. Rows without key columns are appended, and the
 //! others are upserts. *Rejects* are the records that are set aside as dead letters.
 //!
-//! An upsert's *spelling* (`panewise_spelling`) is its key's text as the job has it, or null if
-//! that text is canonical. Spellings reveal keys that differ in the job but are equal in the table,
+//! An upsert's *spelling* (`panewise_spelling`) is its key's original text, from before its
+//! conversion to the columns' types. It is null if that text is known to be the one standard way to
+//! write the value. Spellings reveal keys that differ in the pipeline but are equal in the table,
 //! such as `1` and `01`.
 
 use std::iter::Peekable;
@@ -326,8 +327,8 @@ impl Loader<'_> {
         }
     }
 
-    /// Loads some rows under a savepoint. If the server rejects one, loads none of them and returns
-    /// the server's reason.
+    /// Loads some rows under an SQL savepoint. If the server rejects one, loads none of them and
+    /// returns the server's reason.
     async fn try_rows(&self, statements: &Statements, rows: Bytes) -> Result<Option<Error>> {
         self.execute("SAVEPOINT panewise").await?;
         let mut result = self.copy(statements, [rows]).await;
@@ -357,8 +358,8 @@ impl Loader<'_> {
         }
     }
 
-    /// Fails if two keys that differ in the job have become one row. `changes` is the temporary
-    /// table that holds the upserts which have been applied.
+    /// Fails if two keys that differ in the pipeline have become one row. `changes` is the
+    /// temporary table that holds the upserts which have been applied.
     async fn check_keys(&self, layout: &Layout, changes: &str) -> Result<()> {
         let name = &self.table.name;
         let keys = column_list(&layout.keys);

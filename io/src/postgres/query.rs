@@ -1,8 +1,8 @@
 //! The source that reads the rows of an SQL query.
 //!
 //! The `Feeder` carries rows and rejects (dead letters) from the async code here to the source's
-//! reader. `Feeder::wait` awaits a future, and fails if the reader is closed first. Its flag says
-//! whether having to wait means that the source has caught up with its input.
+//! reader. `Feeder::wait` awaits a future, and fails if the reader is closed first. Its `bool`
+//! argument says whether having to wait means that the source has caught up with its input.
 
 use std::marker::PhantomData;
 use std::pin::pin;

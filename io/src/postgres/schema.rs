@@ -1,6 +1,9 @@
 //! The schema of a table whose changes are captured, and the columns of it that the job reads.
 //!
 //! "The log" is PostgreSQL's write-ahead log, and "the snapshot" is the initial read of the table.
+//!
+//! A *rewrite* is the server's copying of a table to a new file, as by `ALTER COLUMN … TYPE`, which
+//! can change values without logging the rows.
 
 use panewise_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};

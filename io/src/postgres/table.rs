@@ -31,7 +31,7 @@ pub(super) type SqlType = (u32, i32);
 pub(super) struct Column {
     pub(super) name: String,
     pub(super) declared_type: SqlType,
-    /// The declared type as SQL spells it.
+    /// The declared type's name in SQL, such as `numeric(10,2)`.
     pub(super) type_name: String,
     /// The type that remains once every SQL domain has been replaced by its underlying type. For an
     /// array, this is the type of the elements.

@@ -1,6 +1,6 @@
-//! Recognizes the spellings of dates and times that PostgreSQL reads as their author means them.
+//! Recognizes the text formats of dates and times that PostgreSQL reads as their author means them.
 //!
-//! The server accepts many more spellings, and guesses at their meaning. For example, it reads
+//! The server accepts many more formats, and guesses at their meaning. For example, it reads
 //! `UTC+2` as a POSIX zone, which is two hours *behind* UTC, and `IST` as Israel's time.
 
 /// The words that may accompany a date or a time. A zone's abbreviation is listed only if it has
@@ -65,9 +65,9 @@ impl DatePart {
     }
 }
 
-/// Returns whether a date, a time or a timestamp has a spelling with only one meaning. The server
-/// may still reject the value, as it does the 30th of February. `needs_date` is false for a column
-/// that holds times of day.
+/// Returns whether a date, a time or a timestamp is written in a format that has only one meaning.
+/// The server may still reject the value, as it does the 30th of February. `needs_date` is false
+/// for a column that holds times of day.
 pub(super) fn is_unambiguous(text: &str, needs_date: bool) -> bool {
     use DatePart::{BasicDate, MonthName, Short, Year};
 

@@ -2,6 +2,9 @@
 //! (accept it but store something that the job does not mean), or round it.
 //!
 //! The sink runs these checks before a row goes into a checkpoint, without asking the server.
+//!
+//! "Type" means a column's SQL type here. A *job file*, which the errors mention, is a pipeline
+//! written in YAML. Its `read` step has the option `dates`, which sets the order of day and month.
 
 use tokio_postgres::types::Type;
 
@@ -22,11 +25,11 @@ pub(super) enum ColumnType {
     },
     Real,
     Double,
-    /// `numeric`, with its limits if the type states them.
+    /// `numeric`, with its limits if the column declares them.
     Numeric(Option<NumericLimits>),
     Money,
     Enum,
-    /// Text, with the maximum number of characters if the type states it.
+    /// Text, with the maximum number of characters if the column declares one.
     Text(Option<usize>),
     Date,
     Time {
@@ -64,7 +67,7 @@ pub(super) struct NumericLimits {
 
 /// The reason why the server would store a different value from the one that the job means.
 pub(super) struct Misreading {
-    /// The rest of a sentence whose subject is the value.
+    /// A phrase such as "has a time of day", which an error message puts after the value.
     pub(super) cause: &'static str,
     pub(super) remedy: &'static str,
 }
@@ -163,8 +166,8 @@ impl ColumnType {
         }
     }
 
-    /// Returns the reason if the server is sure to reject the value. The reason is the rest of a
-    /// sentence whose subject is the value.
+    /// Returns the reason if the server is sure to reject the value. The reason is a phrase such as
+    /// "is not a whole number", which an error message puts after the column's name.
     pub(super) fn rejection(self, text: &str) -> Option<String> {
         match self {
             Self::Integer { bits } => match text.trim().parse::<i128>() {
@@ -232,14 +235,14 @@ impl ColumnType {
         }
     }
 
-    /// Returns whether a date or a time is malformed or has a spelling that the server might
-    /// misread.
+    /// Returns whether a date or a time is malformed or is written in a format (a *spelling*) that
+    /// the server might misread.
     pub(super) fn has_unknown_spelling(self, text: &str) -> bool {
         self.is_temporal() && !is_unambiguous(text, self.has_date())
     }
 
-    /// Returns whether the column would round or normalize a key, so that the key could become
-    /// equal to a different key.
+    /// Returns whether the column would round or normalize an upsert's key, so that the key could
+    /// become equal to a different key.
     pub(super) fn alters_key(self, text: &str) -> bool {
         match self {
             Self::Boolean => !matches!(text, "true" | "false"),
