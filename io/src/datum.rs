@@ -1,7 +1,9 @@
-//! A serde value in memory, for the sinks that convert a value by the type of its destination.
+//! A serde value in memory, for the sinks that convert each value to the data type of its
+//! destination, such as a PostgreSQL column or an Avro field.
 //!
 //! A [`Datum`] keeps what JSON would lose: floats that are not finite, bytes, the names of structs,
-//! and the declared type and the locale of text.
+//! and two facts about text. Its `TextType` is the data type that the input declared for it, such
+//! as a date. Its `Locale` is the input's decimal separator, order of day and month, and time zone.
 
 use serde::ser::{self, Error, Serialize, SerializeStruct, Serializer};
 use serde_json::value::RawValue;
@@ -63,7 +65,8 @@ impl Datum {
     }
 }
 
-/// Gives `serde_json` the original value, except that text of the type `Number` is a bare number.
+/// Serializes to the same JSON as the original value, except that text with `TextType::Number` is
+/// written as a JSON number, without quotes.
 impl Serialize for Datum {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
@@ -172,6 +175,8 @@ impl Serializer for DatumSerializer {
         name: &'static str,
         value: &T,
     ) -> DatumResult {
+        // Text passes its `TextType` and its `Locale` through serde in newtypes with reserved
+        // names, which are called markers.
         if name == LocalText::MARKER {
             let (text, text_type, locale) = LocalText::content(value)?;
             return Ok(Datum::Text(text, text_type, locale));

@@ -1,6 +1,7 @@
 //! Decimal numbers with any number of digits, for conversions that must not round.
 
-/// The most digits that a number is expanded to, which bounds the work for text such as `1e999999999`.
+/// The most digits that a number is expanded to, which bounds the work for text such as
+/// `1e999999999`.
 const MAX_DIGITS: i64 = 200_000;
 
 /// A number in a normal form, so that `1.50` equals `15e-1`.
@@ -59,7 +60,8 @@ impl ExactNumber {
     }
 }
 
-/// Returns the float whose shortest text has the same value as `text`, if there is one.
+/// Parses `text` as a float. Returns `None` unless the float's shortest decimal form is the same
+/// number as `text`, which shows that no digit has been lost.
 pub(crate) fn exact_float(text: &str) -> Option<f64> {
     let float: f64 = text.trim().parse().ok()?;
     (ExactNumber::parse(&format!("{float:e}"))? == ExactNumber::parse(text)?).then_some(float)

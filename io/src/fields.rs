@@ -1,5 +1,5 @@
-//! Finds out which fields a record type reads, and checks that no field is a misspelling of a
-//! column.
+//! Finds out which fields a record type (the Rust type into which rows are deserialized) reads, and
+//! checks that no field is a misspelling of a column.
 
 use panewise_sdk::{Error, ErrorKind, Result};
 use serde::de::{self, DeserializeOwned, Deserializer, Visitor};

@@ -1,4 +1,8 @@
 //! The format of a file that is one JSON array, in which each item is a record.
+//!
+//! The file is decoded in *blocks*, which are runs of whole items. An item that cannot be decoded
+//! becomes a `BadRecord`, which fails the job unless the pipeline sets such records aside as dead
+//! letters.
 
 use std::ops::Range;
 
@@ -50,7 +54,8 @@ impl JsonItems for JsonArrayFormat {
             Ok(Err(error)) => without_position(&error),
             Err(_) => NOT_UTF8.into(),
         };
-        // The line does not identify an item in a file that has only one line.
+        // The error gives a byte offset, because a line number does not identify an item in a file
+        // that has only one line.
         let offset = block.start.offset + item.start as u64;
         Err(BadRecord {
             bytes: item,

@@ -1,4 +1,8 @@
 //! The JSON Lines format, in which each line is one JSON value.
+//!
+//! A file is decoded in *blocks*, which are runs of whole records. A *bad record* is one that
+//! cannot be decoded. It fails the job unless the pipeline sets such records aside as dead letters.
+//! A *job file*, which one error mentions, is a pipeline written in YAML.
 
 use std::ops::Range;
 

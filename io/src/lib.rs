@@ -63,8 +63,8 @@ pub use locale::Locale;
 pub use text::{Text, TextFormat};
 pub use text_type::{DeclaredValue, TextType, TypedText};
 
-/// The parts from which `panewise-jobs` builds its columnar file formats. They may change in any
-/// release.
+/// The parts from which `panewise-jobs`, the crate that runs pipelines written in YAML, builds its
+/// column-oriented readers and writers of files. They may change in any release.
 #[doc(hidden)]
 pub mod format {
     pub use encoding_rs::Encoding;

@@ -1,5 +1,10 @@
 //! Carries text whose meaning depends on the locale of its input, such as `1.234,50` or
-//! `03/04/2013`, to the sinks that convert text by the type of its destination.
+//! `03/04/2013`, through serde to the sinks that convert text to the data type of a column or
+//! field.
+//!
+//! A *locale* is the user's options for how an input writes numbers and times: `decimal_comma`, the
+//! order of day and month, and the time zone. A *job file*, which the errors mention, is a pipeline
+//! written in YAML.
 
 use serde::ser::Error;
 use serde::{Serialize, Serializer};
@@ -8,8 +13,7 @@ use crate::locale::Locale;
 use crate::record_error::RecordError;
 use crate::text_type::{TextType, TypedText};
 
-/// The error's cause, and the advice on mending it, for a time that is written to a column of
-/// dates.
+/// The cause and the help text of the error for a time that is written to a column of dates.
 #[cfg(any(feature = "parquet", feature = "postgres"))]
 pub(crate) const TIME_AS_DATE: (&str, &str) = (
     "is a time, whose day depends on a time zone, and the column holds dates",
@@ -17,10 +21,12 @@ pub(crate) const TIME_AS_DATE: (&str, &str) = (
      use a timestamp column",
 );
 
-/// Text with its type and the locale of its input, for a PostgreSQL sink or the Avro codec. They
-/// read the text under that locale if its destination holds numbers or times.
+/// Text, the data type that its input declared for it, and the locale of that input. The PostgreSQL
+/// sink and the Avro codec parse the text under that locale if they write it to a column or field
+/// that holds numbers or times.
 ///
-/// Unless the locale is the default, any other serializer sees a tuple of the three parts.
+/// Any other serializer sees a tuple of the three parts, or just the text if the locale is the
+/// default or the data type is `TextType::Number`.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalText<'a>(pub &'a str, pub TextType, pub Locale);
 
@@ -40,7 +46,7 @@ impl LocalText<'_> {
 impl Serialize for LocalText<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(text, text_type, locale) = *self;
-        // A declared number has a decimal point under any locale.
+        // Text with `TextType::Number` is in JSON's syntax, whatever the locale.
         if locale == Locale::default() || text_type == TextType::Number {
             return TypedText(text, text_type).serialize(serializer);
         }
@@ -48,8 +54,9 @@ impl Serialize for LocalText<'_> {
     }
 }
 
-/// Rewrites a number with a decimal point and without thousands separators. Fails with the rest of
-/// a sentence about the text if a separator has no meaning under the locale.
+/// Rewrites a number so that it has a decimal point and no thousands separators. Fails if a
+/// separator has no meaning under the locale. The error is a phrase such as "has a comma", in front
+/// of which the caller puts the text.
 #[cfg(any(feature = "avro", feature = "postgres"))]
 pub(crate) fn number_text(
     text: &str,

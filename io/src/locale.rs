@@ -1,4 +1,4 @@
-//! The way in which an input spells times and numbers.
+//! The user's options for how an input, such as a CSV file, writes times and numbers.
 
 use panewise_sdk::time::Spelling;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct Locale {
-    /// The order of day and month, and the time zone.
+    /// The order of day and month, and the time zone of a time that names no zone.
     pub times: Spelling,
     /// Whether a comma comes before the decimals, and a dot or a space between thousands.
     pub decimal_comma: bool,

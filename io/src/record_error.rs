@@ -5,7 +5,7 @@ use std::fmt;
 /// An error in serializing or deserializing one record.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RecordError {
-    /// The record type needs a field for which the file has no column.
+    /// The record's Rust type needs a field for which the input has no column.
     #[error("the header has no column `{0}`")]
     Missing(&'static str),
     #[error("{0}")]

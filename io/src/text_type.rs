@@ -1,11 +1,17 @@
-//! The types of values that job files hold as text, such as dates and UUIDs, and the serde protocol
-//! that carries those types.
+//! Labels a string with the data type that it represents, such as a date or a UUID, and carries
+//! that label through serde.
+//!
+//! A pipeline that is written in YAML has no Rust types for its rows. If its input has a typed
+//! value, such as a PostgreSQL `date`, the row holds the value as a string with a `TextType` as its
+//! label, so that a sink can write a date again.
 //!
 //! - **Writing.** [`TypedText`] serializes as a newtype struct around its text. The name of the
-//!   struct gives the type. A serializer that does not know the name writes the plain text.
-//! - **Reading.** A type that wants declared types asks for a newtype struct with the name
-//!   [`DeclaredValue::SERDE_NAME`]. A deserializer that knows the name may answer with an enum,
-//!   which [`DeclaredValue::from_enum`] reads. Any other answer is an ordinary value.
+//!   struct (the *marker*) gives the data type. A serializer that does not know the marker writes
+//!   an ordinary string.
+//! - **Reading.** A Rust type whose `Deserialize` implementation wants the labels asks for a
+//!   newtype struct with the name [`DeclaredValue::SERDE_NAME`]. A deserializer that knows the name
+//!   may answer with an enum, which [`DeclaredValue::from_enum`] reads. Any other answer is an
+//!   ordinary value.
 
 use std::iter::once;
 
@@ -13,15 +19,19 @@ use serde::de::value::{MapAccessDeserializer, MapDeserializer};
 use serde::de::{EnumAccess, Error, VariantAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
-/// The type that an input has declared for a value that is held as text. An expression treats such
-/// a value as any other text, and an output that has the type writes the value with that type.
+/// The data type that an input, such as a PostgreSQL table or an Avro schema, has declared for a
+/// value that is held as text.
+///
+/// The expressions with which a YAML pipeline filters rows and computes fields treat such a value
+/// like any other string. A sink whose format has the same data type writes the value as that type,
+/// for example as a date instead of a string.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TextType {
-    /// Text that has no declared type.
+    /// Ordinary text, for which the input has declared no other data type.
     #[default]
     Plain,
     /// A number in JSON's syntax, with any number of digits.
@@ -40,7 +50,7 @@ pub enum TextType {
     Instant,
 }
 
-/// The name that marks text of each type in serde.
+/// The marker of each data type: the name of its serde newtype struct or enum variant.
 const MARKERS: [(TextType, &str); 7] = [
     (TextType::Number, "$panewise::Number"),
     (TextType::Date, "$panewise::Date"),
@@ -60,14 +70,15 @@ impl TextType {
         Some(marker)
     }
 
-    /// Returns the type that the name of a serde newtype marks, if any.
+    /// Returns the data type that the name of a serde newtype marks, if any.
     pub(crate) fn of_marker(name: &str) -> Option<Self> {
         let (text_type, _) = MARKERS.iter().find(|(_, marker)| *marker == name)?;
         Some(*text_type)
     }
 }
 
-/// Text that tells a sink its type. Any other serializer sees the plain text.
+/// Text that tells Panewise's sinks which data type it represents. Any other serializer sees an
+/// ordinary string.
 ///
 /// ```
 /// use panewise::io::{TextType, TypedText};
@@ -89,18 +100,20 @@ impl Serialize for TypedText<'_> {
     }
 }
 
-/// A value whose type a source has declared, and for which serde has no type.
+/// A value that serde's data model cannot represent, such as a date or a very long number, as text
+/// together with the data type that the input has declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeclaredValue {
-    /// Text in the standard form of its type.
+    /// Text in the format that its `TextType` documents.
     Text(String, TextType),
-    /// A number within JSON that neither a 64-bit integer nor a float holds.
+    /// A number within JSON that neither a 64-bit integer nor a float holds exactly.
     JsonNumber(String),
 }
 
 impl DeclaredValue {
-    /// The name of the newtype struct that a type requests if it wants declared values. Its visitor
-    /// must accept any value, a newtype struct around any value, and an enum.
+    /// The name of the newtype struct that a Rust type requests from a deserializer if it wants a
+    /// `DeclaredValue`. That type's visitor must accept any value, a newtype struct around any
+    /// value, and an enum.
     pub const SERDE_NAME: &str = "$panewise::DeclaredValue";
 
     /// Reads the enum with which a deserializer has answered.

@@ -47,8 +47,8 @@ use crate::service::{Address, UrlSyntax, permanent_error, runtime};
 /// A source of the messages in a queue. Its lag is the number of messages that are ready there.
 pub type AmqpSource<T> = Subscription<Amqp, T>;
 /// A sink that publishes persistent messages, and waits for the broker to confirm them. A message
-/// that is routed to no queue goes to the sink's rejects (dead letters). If the routing key is the
-/// URL's, and so the same for all messages, the job fails instead.
+/// that is routed to no queue goes to the sink's rejects (dead letters). If the routing key comes
+/// from the URL, and so is the same for all messages, the job fails instead.
 pub type AmqpSink<T> = Publication<Amqp, T>;
 
 /// The syntax of AMQP URLs.
@@ -70,7 +70,7 @@ const REPLY_SUCCESS: u16 = 200;
 #[derive(Debug)]
 pub struct Amqp {
     channel: Channel,
-    /// A source's tasks, which are aborted when this is dropped.
+    /// A source's tasks, which are aborted when this struct is dropped.
     tasks: JoinSet<()>,
     /// A signal that is given after each acknowledgement that a source sends. `consume` may wait
     /// for it.
@@ -301,8 +301,8 @@ async fn consume(
     acknowledged: &Notify,
     events: &EventSender<u64>,
 ) -> lapin::Result<()> {
-    // An empty queue starts with a limit of 1, because it may yet get back the messages that a run
-    // which has just died had fetched.
+    // An empty queue starts with a limit of 1, because the broker may yet requeue the messages that
+    // an earlier run of the job had fetched just before it crashed.
     let mut prefetch = first.as_ref().map_or(1, prefetch_after);
     let mut next_tag = 1;
     if let Some(first) = first {

@@ -94,7 +94,8 @@ pub struct SessionHistory {
     /// The path of the URL that the job last subscribed with (for MQTT, the topic filter), if that
     /// is known.
     previous_path: Option<Arc<str>>,
-    /// Whether the job runs with `--allow-data-loss`.
+    /// Whether the job runs with `--allow-data-loss`, and so continues if the broker has lost the
+    /// job's session.
     allows_data_loss: bool,
 }
 
@@ -124,8 +125,9 @@ pub trait Subscriber: Sized + 'static {
     fn acknowledge(&mut self, tags: Vec<Self::Tag>) -> impl Future<Output = Result<()>>;
 
     /// Makes the connection pass on the messages that have arrived, and then close its channel of
-    /// events. This is called when the job is stopped or drained. Returns `false` if the protocol
-    /// does not support it. A protocol whose server cannot resend messages must support it.
+    /// events. This is called when the job is stopped (to resume later) or drained (to finish for
+    /// good). Returns `false` if the protocol does not support it. A protocol whose server cannot
+    /// resend messages must support it.
     fn begin_drain(&mut self) -> bool {
         false
     }
@@ -157,7 +159,8 @@ pub trait Publisher: Sized + Send + 'static {
 }
 
 /// Returns a TLS client that trusts the system's certificate authorities and those in the option
-/// `ca`. If the server asks for a client certificate, it presents the options `cert` and `key`.
+/// `ca`. If the server asks for a client certificate, the client presents the files that the URL's
+/// options `cert` and `key` name.
 #[cfg(any(feature = "mqtt", feature = "tcp"))]
 fn tls_connector(address: &Address) -> Result<native_tls::TlsConnector> {
     let mut builder = native_tls::TlsConnector::builder();

@@ -347,8 +347,8 @@ impl ConnectionTask {
         Ok(())
     }
 
-    /// Converts the error that has ended the connection. It has the kind `BadRecord` if the broker
-    /// has rejected a sink's message as too large.
+    /// Converts the error that has ended the connection. The result has the kind `BadRecord` if the
+    /// broker has rejected a sink's message as too large.
     fn connection_error(&self, error: ConnectionError) -> Error {
         match error {
             // Mosquitto answers a message over its `message_size_limit` with this reason code. The

@@ -80,7 +80,7 @@ impl<P: Publisher, T: Element> Sink<T> for Publication<P, T> {
     }
 }
 
-/// One worker's writer, which has its own connection.
+/// One worker thread's writer, which has its own connection.
 struct PublicationWriter<P, T> {
     address: Address,
     /// The open connection, or `None` if it has failed.
@@ -111,7 +111,8 @@ impl<P: Publisher, T: 'static> Writer<T> for PublicationWriter<P, T> {
             }
         }
         for rejection in self.publish(messages)? {
-            // A bad topic that all messages share is a mistake in the job, and not a reject.
+            // If the bad topic comes from the URL, all messages have it. The job then fails,
+            // instead of sending every message to the rejects.
             if rejection.is_about_topic && self.topic.is_none() {
                 return Err(rejection.error);
             }
@@ -143,8 +144,8 @@ impl<P: Publisher, T> PublicationWriter<P, T> {
                         Some(publisher) => publisher,
                         None => address.with_timeout(P::connect(address)).await?,
                     };
-                    // A slow server first causes a notice, and counts as unreachable `MAX_OUTAGE`
-                    // later.
+                    // If the server is slow, the user first gets a notice. After a further
+                    // `MAX_OUTAGE`, the server counts as unreachable.
                     let timeout = async {
                         tokio::time::sleep(REQUEST_TIMEOUT * 2).await;
                         notify(&format!("messages wait for {address}"));

@@ -8,8 +8,8 @@
 //! A *split* is the part of the input that one reader reads. This source has a single split, the
 //! `Session`. A *tag* is the handle that acknowledges a message on its connection. The receiving
 //! loop passes records, positions and requests to the reader by pushing them into a `Feeder`.
-//! `Feeder::wait` awaits a future, and fails if the reader is closed first. Its flag says whether
-//! having to wait means that the source has caught up with its input.
+//! `Feeder::wait` awaits a future, and fails if the reader is closed first. Its `bool` argument
+//! says whether having to wait means that the source has caught up with its input.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -81,7 +81,8 @@ pub struct Subscription<P, T> {
     is_durable: AtomicBool,
     /// Whether the job has been restored from a checkpoint.
     is_resumed: AtomicBool,
-    /// Whether the job runs with `--allow-data-loss`.
+    /// Whether the job runs with `--allow-data-loss`, and so continues if the broker has lost the
+    /// job's session.
     allows_data_loss: AtomicBool,
     /// The channel to the current `MessageReceiver`. It is `None` if the receiver acknowledges
     /// messages without waiting for checkpoints.
@@ -111,6 +112,8 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
     fn info(&self) -> SourceInfo {
         // `Watermark::None` says that the source has no watermark of its own.
         let mut info = SourceInfo::unbounded(Watermark::None);
+        // `rereading` says whether the server resends messages after a crash. `target` and
+        // `address` identify the input in checkpoints.
         info.rereading = P::REREADING;
         info.target = Some(self.url.path());
         info.address = Some(self.url.resource_name());
@@ -356,7 +359,8 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
             self.checkpoint_threshold
         };
         if self.cannot_replay && self.unacknowledged.len() >= min_count {
-            // A stop emits only what has reached the reader, so the flush must come first.
+            // When the job is stopped, it emits only the messages that have reached the reader. So
+            // the messages are flushed to the reader before they are acknowledged.
             self.feeder.flush().await?;
             self.acknowledge(connection, self.session.count).await?;
         }

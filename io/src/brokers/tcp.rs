@@ -34,7 +34,7 @@ use crate::service::{Address, REQUEST_TIMEOUT, UrlSyntax, configure_socket, perm
 
 /// A source of the lines from a server or, with the option `listen`, from any client.
 pub type TcpSource<T> = Subscription<Tcp, T>;
-/// A sink that sends a line for each element. Each worker has its own connection.
+/// A sink that sends a line for each element. Each worker thread has its own connection.
 pub type TcpSink<T> = Publication<Tcp, T>;
 
 /// The syntax of TCP URLs. There is no default port.
@@ -50,8 +50,9 @@ const MAX_CLIENTS: usize = 512;
 /// The pause after a failure to accept a connection.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 /// The total time that a connection may be silent while the source is *draining*, before it is
-/// closed. The source drains when the job is stopped or drained: it emits the lines that have
-/// already arrived, since the peer will not send them again.
+/// closed. The source drains when the job is stopped (to resume later) or drained (to finish for
+/// good). The source then emits the lines that have already arrived, since the peer will not send
+/// them again.
 const MAX_DRAIN_WAIT: Duration = Duration::from_millis(100);
 /// The most bytes that are read from a connection while the source is draining. This is more than
 /// the operating system buffers for one connection.
@@ -70,7 +71,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 pub struct Tcp {
     /// A sink's connection.
     socket: Option<Box<dyn Socket>>,
-    /// A source's task that reads or listens, which is aborted when this is dropped.
+    /// A source's task that reads or listens, which is aborted when this struct is dropped.
     tasks: JoinSet<()>,
     /// The sender of a source's [`DrainSignal`].
     drain_signal: watch::Sender<bool>,
@@ -281,7 +282,8 @@ fn tls_acceptor(address: &Address) -> Result<Option<TlsAcceptor>> {
 impl Subscriber for Tcp {
     const URL_SYNTAX: &'static UrlSyntax = &TCP;
     const REREADING: Rereading = Rereading::Never;
-    /// Lines never wait for a checkpoint, so this only limits how many empty tags accumulate.
+    /// Lines never wait for a checkpoint, so this only limits how many acknowledgement tags, which
+    /// are `()` here, the source collects before it discards them.
     const CHECKPOINT_THRESHOLD: usize = 1024;
     type Tag = ();
 

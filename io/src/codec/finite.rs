@@ -5,8 +5,9 @@ use std::fmt::Display;
 
 use serde::ser::{self, Error, Serialize, Serializer};
 
-/// A wrapper that adds the check to a value, to a serializer, or to the serializer of a compound
-/// value. It passes everything else on, so the value is still visited only once.
+/// A wrapper that adds the check for finite floats to a value, to a serializer, or to the
+/// serializer of a compound value. It passes everything else on, so the value is still visited only
+/// once.
 pub(crate) struct Finite<T>(pub(crate) T);
 
 impl<T: Serialize + ?Sized> Serialize for Finite<&T> {

@@ -1,4 +1,7 @@
 //! The properties of the CSV reader that the fuzzer in `tests/fuzz` checks.
+//!
+//! The reader cuts a file into *blocks*, which are runs of whole rows. A `Dialect` is the file's
+//! separator and its rules for quotes and for spaces around fields (padding).
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor, Read};
@@ -68,8 +71,9 @@ fn format_of(options: u8) -> CsvFormat {
     }
 }
 
-/// Reads `bytes` as a file that arrives `read_size` bytes at a time, and returns whether its layout
-/// was found. The bits of `options` select the format's options.
+/// Reads `bytes` as a file that arrives `read_size` bytes at a time, and returns whether the reader
+/// could determine the file's separator and header. The bits of `options` select the format's
+/// options.
 ///
 /// # Panics
 ///

@@ -1,4 +1,8 @@
-//! A serde deserializer for the text of one field.
+//! A serde deserializer for the text of one CSV field.
+//!
+//! The input's *locale* is the user's options for how the input writes numbers and times:
+//! `decimal_comma` (as in `1.234,50`), the order of day and month, and the time zone.
+//! `Locale::plain_number` rewrites a number with a decimal comma in Rust's syntax, as `1234.50`.
 
 use std::any::type_name;
 use std::str::FromStr;
@@ -44,7 +48,7 @@ impl Field<'_> {
             .map_err(|_| self.invalid_value(type_name::<T>()))
     }
 
-    /// Returns the error for a field that is not a valid value of the type named `wanted`.
+    /// Returns the error for a field that is not a valid value of the Rust type named `wanted`.
     #[cold]
     fn invalid_value(&self, wanted: &str) -> RecordError {
         let text: String = self.text().trim().chars().take(64).collect();
@@ -81,9 +85,9 @@ macro_rules! deserialize_by_parsing {
 impl<'de> Deserializer<'de> for Field<'de> {
     type Error = RecordError;
 
-    /// Infers the value's type, for a record type that does not ask for one, as under
-    /// `#[serde(flatten)]`. Digits after a leading zero stay text, so that a code such as 00123
-    /// keeps its meaning.
+    /// Infers from the text whether the value is a number, a boolean or a string. Serde calls this
+    /// if the record's Rust type does not say which it wants, as under `#[serde(flatten)]`. Digits
+    /// after a leading zero stay text, so that a code such as 00123 keeps its meaning.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, RecordError> {
         let is_number = match self.text().trim_start_matches('-').as_bytes() {
             [b'0', b'0'..=b'9', ..] => false,

@@ -36,7 +36,8 @@ pub(crate) struct FlatRecord {
     /// The columns, as ranges of `text`.
     columns: Vec<Column>,
     /// The index and the locale of each column that holds [`LocalText`], which is text such as
-    /// `1.234,50` whose meaning depends on the input's locale.
+    /// `1.234,50` whose meaning depends on the input's locale: its decimal separator, its order of
+    /// day and month, and its time zone.
     pub(crate) locales: Vec<(usize, Locale)>,
     /// The names of the fields that hold lists or empty objects. List items have become unnamed
     /// columns.
@@ -44,7 +45,7 @@ pub(crate) struct FlatRecord {
     /// The names of the fields whose values are written as one JSON column instead of being
     /// flattened. The caller sets this list.
     pub(crate) whole: Vec<String>,
-    /// The index and the value of each column whose name is in `whole`.
+    /// The index and the unflattened value of each column whose name is in `whole`.
     pub(crate) whole_values: Vec<(usize, Datum)>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,

@@ -1,9 +1,12 @@
 //! Finds a file's header and separator, guided by the fields that the record type asks for.
 //!
-//! A *title* is the name of a column as the file spells it. A *caption* is a line above the header,
-//! such as the name of a report. A title *matches* a field of the record type if the two are equal
-//! apart from letter case, spaces and punctuation. The file is read through `Blocks`, whose `head`
-//! returns the whole lines that have been buffered and whose `take` consumes bytes.
+//! A *title* is the name of a column as it is written in the file. A *caption* is a line above the
+//! header, such as the name of a report. A title *matches* a field of the record type if the two
+//! are equal apart from letter case, spaces and punctuation. The file is read through `Blocks`,
+//! whose `head` returns the whole lines that have been buffered and whose `take` consumes bytes.
+//!
+//! The *record type* is the Rust type into which rows are deserialized. A *job file*, which the
+//! errors mention, is a pipeline written in YAML.
 
 use std::cmp::Reverse;
 
@@ -30,9 +33,10 @@ pub(super) struct Layout {
     /// The separator and the rules for quotes. A file is padded if its header has spaces around its
     /// titles.
     pub(super) dialect: Dialect,
-    /// The column names as the file spells them. Empty if the file has no header.
+    /// The column names as they are written in the file. Empty if the file has no header.
     pub(super) titles: Vec<String>,
-    /// The column names as the record type spells them. Empty if fields are matched by position.
+    /// The name of the record type's field for each column, or the column's title if no field
+    /// matches it. Empty if fields are matched by position.
     pub(super) names: Vec<String>,
     /// The number of fields in the header, counting any at its end that have no title.
     pub(super) header_width: usize,
@@ -41,7 +45,8 @@ pub(super) struct Layout {
     /// Whether the columns are exactly the record type's fields in their order, so that rows can be
     /// decoded without matching names.
     pub(super) is_in_order: bool,
-    /// How times and numbers are spelled, or `None` for the default spelling.
+    /// The decimal separator, the order of day and month, and the time zone that the user has set
+    /// for the file, or `None` if all have their defaults.
     pub(super) locale: Option<Locale>,
 }
 
@@ -216,8 +221,8 @@ fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Ch
     let (best, rows) = searched
         .min_by_key(|(row, _)| (Reverse((row.matches, row.exact, row.titles.len())), row.end))?;
     if fields.is_empty() {
-        // With no names to look for, a caption shows by having one column where later rows have
-        // more.
+        // With no names to look for, a row may be a caption if it has one column and some later row
+        // has more.
         let has_wider_row = candidates.iter().flatten().any(|row| row.titles.len() > 1);
         return Some(Choice {
             row: best,
@@ -248,8 +253,8 @@ fn choose<'c>(candidates: &'c [Vec<Candidate>], fields: &Names<'_>) -> Option<Ch
 }
 
 /// Revises the choice of header for records that are not structs. A map's "fields" are the column
-/// names given to `expecting`. The file need not have those columns, so a single match may be a
-/// value in a row of data.
+/// names that the user has given to the option `expecting`. The file need not have those columns,
+/// so a single match may be a value in a row of data.
 fn revise_for_map<'c>(candidates: &'c [Vec<Candidate>], choice: Choice<'c>) -> Option<Choice<'c>> {
     let best = choice.row;
     // Without field names, `choose` returns the first row, split at the separator that gives the

@@ -62,6 +62,7 @@ pub struct CsvFormat {
     /// The header to write.
     header: Option<Vec<String>>,
     encoding: Option<String>,
+    /// How the file writes numbers and times: the options `decimal_comma`, `dates` and `zone`.
     locale: Locale,
     /// The columns that [`Files::expecting`] has named.
     expected: Option<Vec<String>>,
@@ -79,8 +80,8 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// States whether the file has a header. Without a header, fields are matched by position. This
-    /// must be stated when reading tuples, since nothing would show that the first row had been
+    /// Sets whether the file has a header. Without a header, fields are matched by position. This
+    /// option must be set when reading tuples, since nothing would show that the first row had been
     /// mistaken for a header.
     pub fn has_header(mut self, has_header: bool) -> Self {
         self.format.has_header = Some(has_header);
@@ -101,7 +102,7 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// States how many lines come before the header, or before the data if there is no header. By
+    /// Sets how many lines come before the header, or before the data if there is no header. By
     /// default the header is searched for.
     pub fn skip_lines(mut self, lines: usize) -> Self {
         self.format.skip_lines = Some(lines);
@@ -115,7 +116,7 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// States whether the day or the month comes first in dates such as 03/04/2013.
+    /// Sets whether the day or the month comes first in dates such as 03/04/2013.
     pub fn dates(mut self, order: DateOrder) -> Self {
         self.format.locale.times.dates = Some(order);
         self

@@ -1,8 +1,9 @@
-//! Matches the titles of a file's columns to the fields that the record type asks for.
+//! Matches the titles of a file's columns to the fields of the *record type*, which is the Rust
+//! type into which rows are deserialized.
 //!
-//! A *title* is the name of a column as the file spells it. A title *matches* a field exactly if
-//! the two are identical apart from spaces around the title. It matches loosely if they have the
-//! same loose name: `Unit Price` and `unit_price` both have the loose name `unitprice`.
+//! A *title* is the name of a column as it is written in the file. A title *matches* a field
+//! exactly if the two are identical apart from spaces around the title. It matches loosely if they
+//! have the same loose name: `Unit Price` and `unit_price` both have the loose name `unitprice`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,7 +12,7 @@ use panewise_sdk::{Error, ErrorKind, Result};
 /// The names of the record type's fields.
 #[derive(Default)]
 pub(super) struct Names<'f> {
-    /// The fields as the record type spells them.
+    /// The exact names of the fields.
     exact: HashSet<&'f str>,
     /// The fields by their loose names. Each field comes with its position in the record type.
     by_loose_name: HashMap<LooseName, Vec<(usize, &'f str)>>,

@@ -1,6 +1,6 @@
 //! Decodes blocks of CSV. A *block* is a run of whole rows, and a *title* is the name of a column
-//! as the file's header spells it. A row that cannot be decoded becomes a *bad record*, which fails
-//! the job unless the pipeline sets such records aside.
+//! as it is written in the file's header. A row that cannot be decoded becomes a *bad record*,
+//! which fails the job unless the pipeline sets such records aside as dead letters.
 
 use std::ops::Range;
 
@@ -87,8 +87,8 @@ impl CsvDecoder {
 
     /// Calls `visit` with each row of a block, and adds the rows that cannot be read to `bad`.
     ///
-    /// `reads_all_columns` is whether the caller passes whole rows on. Text in a last column that has
-    /// no title then makes a row bad, because that text would be lost.
+    /// `reads_all_columns` is whether the caller passes whole rows on. Text in a last column that
+    /// has no title then makes a row bad, because that text would be lost.
     #[inline]
     pub fn for_each_row(
         &self,

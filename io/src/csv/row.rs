@@ -1,7 +1,12 @@
 //! A serde deserializer for one row, which tracks its column so that an error can name it.
 //!
-//! `Layout` describes the file. Its `titles` are the cells of the header, and its `names` are the
-//! same columns as the record type spells them, or empty if columns are read by position.
+//! The *record type* is the Rust type into which a row is deserialized. `Layout` describes the
+//! file. Its `titles` are the cells of the header. Its `names` are the record type's names for the
+//! same columns, or empty if columns are read by position. Its `locale` says how the file writes
+//! numbers and times.
+//!
+//! The `select` that one error mentions is the step that picks columns in a job file, which is a
+//! pipeline written in YAML.
 
 use std::ops::Range;
 
@@ -33,7 +38,8 @@ impl<'a> Fields<'a> {
             .map(move |bounds| &self.bytes[bounds.clone()])
     }
 
-    /// Returns the text of a field, without any padding.
+    /// Returns the text of a field, without the spaces around it if the file pads its fields with
+    /// spaces.
     #[inline(always)]
     pub(super) fn text_of(self, column: usize, layout: &Layout) -> Result<&'a str, RecordError> {
         let bounds = self.bounds.get(column).cloned().unwrap_or_default();
@@ -60,8 +66,9 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    /// Fails unless the row has a field for each column. Further fields must be blank, except that
-    /// a reader that picks its columns ignores the last columns of the header if they have no titles.
+    /// Fails unless the row has a field for each column. Further fields must be blank, with one
+    /// exception: if the header ends in columns without titles, and `reads_all_columns` is false,
+    /// the fields in those columns are ignored.
     #[inline(always)]
     pub(super) fn check_count(
         self,

@@ -1,7 +1,9 @@
-//! Splits a block of CSV into rows and fields.
+//! Splits a block of CSV, which is a run of whole rows, into rows and fields.
 //!
 //! A quote opens a field only at the field's start, and two quotes within such a field stand for
 //! one. A row ends at a line feed or a carriage return that is outside quotes.
+//!
+//! A *job file*, which the errors mention, is a pipeline written in YAML.
 
 use std::ops::Range;
 
@@ -50,6 +52,8 @@ pub(super) fn split_rows(
     let text = simdutf8::basic::from_utf8(bytes).ok();
     let separator = dialect.separator;
     let quote = if dialect.has_quotes { b'"' } else { separator };
+    // This yields the positions of the separators, quotes and line breaks, and then the end of
+    // `bytes`.
     let mut specials = SpecialBytes::new(bytes, separator, quote);
     let mut bounds = Vec::new();
     let mut row_start = 0;

@@ -3,6 +3,9 @@
 //! `FlatRecord` flattens each record into named columns. In `CsvFormat`, `header` and `expected`
 //! hold the names that the user gave to the options `header` and `expecting`, and `columns` holds
 //! the file's columns, which the first record fixes.
+//!
+//! A *job file*, which the errors mention, is a pipeline written in YAML. Its `select` step picks a
+//! record's fields.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -32,8 +35,8 @@ fn is_negative_number(text: &str) -> bool {
         && digits.chars().all(is_part_of_number)
 }
 
-/// Returns whether a record's column is null where other records have the nested fields that some of
-/// `columns` are named after.
+/// Returns whether a record's column is a null in place of a nested struct whose fields are among
+/// `columns`. For example, a record may have a null `shop` where the file has `shop_city`.
 fn is_null_parent(record: &FlatRecord, column: usize, columns: &[String]) -> bool {
     let name = record.names().nth(column).unwrap_or_default();
     let is_nested = |other: &String| {
@@ -54,7 +57,8 @@ pub struct CsvWriter<'a> {
 }
 
 impl CsvWriter<'_> {
-    /// Appends a field that a spreadsheet cannot take for a formula, such as a number.
+    /// Appends a field, in quotes if it needs them, but without escaping spreadsheet formulas. This
+    /// is for a field that cannot be a formula, such as a number.
     #[inline]
     pub fn plain(&mut self, field: &[u8]) {
         // Testing all bytes without a branch compiles to vector instructions.
@@ -143,9 +147,9 @@ impl CsvFormat {
         names
     }
 
-    /// Returns the file's columns, given those of the first record. If `expected` includes them
-    /// all, it is used. Maps can lack columns or list them in different orders, and the file's
-    /// header should not depend on which record arrives first.
+    /// Returns the file's columns, given those of the first record. If `expected` includes all of
+    /// the record's columns, the file's columns are `expected`. Maps can lack columns or list them
+    /// in different orders, and the file's header should not depend on which record arrives first.
     fn column_order(&self, names: Vec<String>) -> Vec<String> {
         let includes_names = |expected: &&Vec<String>| {
             let expected: BTreeSet<_> = expected.iter().collect();
@@ -158,8 +162,8 @@ impl CsvFormat {
             .clone()
     }
 
-    /// Returns text with a `'` before anything that looks like a formula. A spreadsheet may split at
-    /// another separator than the file's, so each possible cell within the field is escaped.
+    /// Returns text with a `'` before anything that looks like a formula. A spreadsheet may split
+    /// at another separator than the file's, so each possible cell within the field is escaped.
     fn escape_formulas(&self, text: &str) -> String {
         let separator = char::from(self.separator.unwrap_or(b','));
         let cells =

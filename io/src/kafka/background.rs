@@ -23,8 +23,8 @@ use crate::service::lock;
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(5);
 /// The interval at which the source fetches the ids of the topics that it reads.
 const TOPIC_ID_INTERVAL: Duration = Duration::from_secs(2);
-/// The time that a checkpoint waits for its offsets to be committed to the consumer group. Only
-/// tools that show lag need those offsets.
+/// The time that a checkpoint waits for its offsets to be committed to the consumer group. The job
+/// never reads those offsets. They are only for tools that monitor consumer lag.
 const MAX_COMMIT_WAIT: Duration = Duration::from_millis(500);
 
 /// The latest answer to a request that is repeated periodically.
@@ -150,7 +150,8 @@ impl BackgroundTasks {
     /// Commits the splits' offsets to the consumer group, waiting at most [`MAX_COMMIT_WAIT`].
     pub(super) fn commit_offsets(self: &Arc<Self>, splits: &[PartitionSplit]) {
         let mut offsets = lock(&self.group_offsets);
-        // `is_gone` marks a partition that has left the input, and `next` is the offset to read.
+        // `is_gone` marks a partition that is no longer part of the source's input, and `next` is
+        // the offset to read.
         for split in splits.iter().filter(|split| !split.is_gone) {
             let Some(offset) = split.next else { continue };
             let has_moved = offsets

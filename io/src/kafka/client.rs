@@ -228,7 +228,7 @@ pub(super) fn create_consumer(
     let defaults = [
         ("group.id", group_id.as_str()),
         // The next three settings apply to each partition. They keep a partition with a full queue
-        // from waiting long for a partition that is idle.
+        // from waiting long for a partition that has no new records.
         ("queued.max.messages.kbytes", "8192"),
         ("fetch.queue.backoff.ms", "5"),
         ("fetch.wait.max.ms", "100"),
@@ -263,8 +263,8 @@ impl Cluster {
         lock(&self.client.context().broker_error).take()
     }
 
-    /// Converts the error of a request. The latest broker error, if any, is given as the cause,
-    /// because it says more.
+    /// Converts librdkafka's error for a request to a Panewise error. The latest broker error, if
+    /// any, is given as the cause, because it says more.
     pub(super) fn request_error(&self, error: KafkaError) -> Error {
         match self.take_broker_error() {
             Some(BrokerError {

@@ -45,9 +45,9 @@ pub struct PartitionSplit {
     /// The topic's id, unless the cluster has no ids.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) topic_id: Option<TopicId>,
-    /// Whether the partition has left the input, and the user has accepted that with
-    /// `--allow-data-loss`. A partition that later has the same topic and number then counts as a
-    /// new one.
+    /// Whether the partition is no longer part of the input, as when its topic has been deleted,
+    /// and the user has accepted that with `--allow-data-loss`. A partition that later has the same
+    /// topic and number then counts as a new one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_gone: bool,
     /// Whether the partition has just been discovered. It is then read from whatever its first
@@ -91,7 +91,7 @@ impl PartitionSplit {
     }
 }
 
-/// Returns the partitions that these splits read or have read, except those that are gone.
+/// Returns the partitions that these splits read or have read, except those marked `is_gone`.
 pub(super) fn known_partitions(splits: &[Position<PartitionSplit>]) -> BTreeSet<TopicPartition> {
     splits
         .iter()

@@ -10,6 +10,9 @@
 //! `Attempt::is_durable` says whether the job has checkpoints, and `Attempt::token` is a random
 //! number. `Error::failed` and `Address::unreachable` make transient errors, which may be retried.
 //! `permanent_error` and `Error::into_refusal` make errors that are never retried.
+//!
+//! An *earlier copy* of the job is a process that ran the same job before, and that may still be
+//! running (a zombie).
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -104,7 +107,8 @@ impl Destination for KafkaDestination {
 
     fn peek_marker(&self, sink_id: &str) -> Result<Option<CommitMarker>> {
         match markers::peek(&self.url.parse()?, sink_id) {
-            // A user who may not read markers can still write without exactly once.
+            // A Kafka user without the right to read the marker topic can still write under a
+            // delivery guarantee other than exactly-once.
             Err(error) if error.to_string().contains("TopicAuthorizationFailed") => Ok(None),
             result => result,
         }
@@ -156,7 +160,7 @@ pub(super) struct Producer {
     unflushed_bytes: usize,
 }
 
-/// The way to end a transaction whose records the cluster has accepted.
+/// How to end a transaction whose records the cluster has accepted.
 #[derive(Clone, Copy)]
 enum Ending<'a> {
     /// Commit, together with the sink's new marker if it has one.
@@ -182,7 +186,8 @@ fn rejection_error(code: Code) -> Error {
 }
 
 impl Producer {
-    /// Converts an error of the producer. If the client has had a fatal error, that is the cause.
+    /// Converts librdkafka's error to a Panewise error. If the client has had a fatal error, the
+    /// fatal error is given as the cause.
     fn write_error(&self, error: KafkaError) -> Error {
         let fatal_error = self.client.client().fatal_error();
         let is_fatal = fatal_error.is_some();

@@ -103,7 +103,7 @@ pub(super) struct PartitionReader<T> {
     /// Whether the last event from the queue was the end of the partition.
     is_at_end: bool,
     /// Whether the partition's broker is up. If it is not, an empty queue does not mean that the
-    /// partition is idle.
+    /// partition has no new records.
     is_broker_up: bool,
     /// The partition's last stable offset, up to which committed records can be read.
     stable_offset: Option<i64>,
@@ -242,8 +242,9 @@ impl<T> Reader<T, PartitionSplit> for PartitionReader<T> {
                 Some(Err(KafkaError::PartitionEOF(_))) => self.is_at_end = true,
                 Some(Err(error)) => return Err(self.read_error(error, chunk)),
                 // `PendingUntil` says that the reader has caught up, so the partition may count as
-                // idle. `Fetching` says that records may still be on their way. After either, the
-                // reader is called again at the given time, or when the waker is woken.
+                // idle, and stop holding back the watermark. `Fetching` says that records may still
+                // be on their way. After either, the reader is called again at the given time, or
+                // when the waker is woken.
                 None if self.is_at_end && self.is_broker_up => {
                     return Ok(Read::PendingUntil(self.next_status_check));
                 }

@@ -37,7 +37,8 @@ type ElementFn<T, R> = Arc<dyn Fn(&T) -> R + Send + Sync>;
 ///
 /// The output is exactly once for consumers with `isolation.level=read_committed`, which see a
 /// record once the checkpoint that covers it is durable. Exactly once needs the topic
-/// `panewise-commits`, which the sink creates. Under `at-least-once`, records are sent immediately.
+/// `panewise-commits`, which the sink creates. If the job's delivery guarantee is `at-least-once`,
+/// records are sent immediately.
 #[must_use = "pass it to `write`"]
 pub struct KafkaSink<T> {
     outbox: Outbox<KafkaDestination>,
@@ -124,8 +125,8 @@ impl<T: 'static> KafkaSink<T> {
     }
 
     /// Sets the sink's id, which names its transactions and its entry in `panewise-commits`. The
-    /// default is the URL's topic, or `panewise-PROGRAM` if the URL has no topic. Jobs that write
-    /// to the same topic need different ids.
+    /// default is the URL's topic, or `panewise-PROGRAM` if the URL has no topic, where `PROGRAM`
+    /// is the executable's name. Jobs that write to the same topic need different ids.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.outbox.id = id.into();
         self
@@ -287,8 +288,8 @@ impl<T> RecordEncoder<T> {
             None => Err(missing_topic_error(topic)),
         };
         if let Err(error) = checked {
-            // A problem that every record would have is a mistake in the job, and not a reject.
-            // `into_refusal` makes the error permanent, so that it is not retried.
+            // A problem that every record would have fails the job, instead of sending every record
+            // to the rejects. `into_refusal` makes the error permanent, so that it is not retried.
             let affects_every_record = element_topic.is_none()
                 && rules.is_none_or(|rules| rules.is_compacted && record.key.is_none());
             if affects_every_record {

@@ -162,7 +162,9 @@ impl<T: Element> Source for KafkaSource<T> {
             // The source has no watermark of its own. The user adds one with `watermark_lag`.
             SourceInfo::unbounded(Watermark::None)
         };
-        // `grows` says that the source may discover more splits while it is read.
+        // `grows` says that the source may discover more splits while it is read, and
+        // `is_partitioned` that the splits were written concurrently. `target` and `address`
+        // identify the input in checkpoints.
         info.grows = self.end.is_none();
         info.is_partitioned = true;
         let pattern = self.pattern.as_deref().unwrap_or("");
@@ -203,7 +205,8 @@ impl<T: Element> Source for KafkaSource<T> {
             let starts = cluster.resolve_bound(&self.start, &partitions, &end_offsets)?;
             for (split, start) in splits.iter_mut().zip(starts) {
                 split.next = start.or(split.next);
-                // A new split starts at the partition's first offset, whatever `next` is.
+                // A split with `is_new` set starts at the partition's first offset, whatever `next`
+                // is.
                 split.is_new = start.is_none();
             }
         }

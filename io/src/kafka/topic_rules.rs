@@ -23,14 +23,15 @@ pub(super) const TOO_LARGE_HELP: &str = "make the record smaller, or raise max.m
 pub(super) struct TopicRules {
     /// The largest record that the client (librdkafka) accepts, in bytes before compression.
     client_limit: usize,
-    /// The largest batch that the topic accepts, in bytes after compression.
+    /// The largest Kafka record batch that the topic accepts, in bytes after compression.
     topic_limit: usize,
     pub(super) is_compacted: bool,
 }
 
 impl TopicRules {
-    /// Reads the topic's settings. If the user may not read them, the topic is assumed to have no
-    /// rules, and a record that breaks one is found only when the cluster rejects it.
+    /// Reads the topic's settings. If the Kafka user has no right to read them, the topic is
+    /// assumed to have no rules, and a record that breaks one is found only when the cluster
+    /// rejects it.
     pub(super) fn fetch(address: &Address, topic: &str) -> Result<Self> {
         let admin = create_admin_client(address)?;
         let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
@@ -85,8 +86,8 @@ impl TopicRules {
     }
 }
 
-/// Returns a size that none of Kafka's compression codecs is likely to get below. The cluster
-/// decides about a record that is closer to the limit than this estimate can tell.
+/// Returns a size that none of Kafka's compression codecs is likely to get below. If the estimate
+/// is within the topic's limit, the sink sends the record, and the cluster may still reject it.
 fn min_compressed_size(bytes: &[u8]) -> usize {
     // The estimate is three quarters of the size under zstd at level 3.
     zstd::bulk::compress(bytes, 3).map_or(0, |compressed| compressed.len() / 4 * 3)

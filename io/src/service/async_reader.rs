@@ -36,7 +36,7 @@ pub(crate) enum Item<T, S> {
     Position(S),
     /// A message for the user.
     Notice(String),
-    /// The backlog at the server, in the source's own unit.
+    /// The backlog at the server, in a unit that the source chooses, such as messages or bytes.
     Lag(u64),
     /// A request to take a checkpoint soon.
     RequestCheckpoint,

@@ -66,7 +66,8 @@ pub(crate) fn reject_message(error: Error, input: String, bytes: &[u8]) -> Resul
     })
 }
 
-/// Returns the shared Tokio runtime, which keeps connections alive even while workers are busy.
+/// Returns the shared Tokio runtime, which keeps connections alive even while the job's worker
+/// threads are busy.
 pub(crate) fn runtime() -> Result<&'static Runtime> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         Builder::new_multi_thread()

@@ -1,22 +1,24 @@
 //! Exactly-once output to any server that has transactions.
 //!
-//! Writers only encode records into *blocks* of about 1 MiB, which are stored in the checkpoint.
-//! Once the checkpoint is durable, the blocks are written in a transaction that also updates the
-//! sink's [`CommitMarker`] on the server. After a crash, the marker says which blocks are still to
-//! be written. No transaction stays open across a checkpoint, so nothing is lost if the server
-//! aborts one.
+//! Each worker thread has a writer. Writers only encode records into *blocks* of about 1 MiB, which
+//! are stored in the checkpoint. Once the checkpoint is durable, the blocks are written in a
+//! transaction that also updates the sink's [`CommitMarker`] on the server. After a crash, the
+//! marker says which blocks are still to be written. No transaction stays open across a checkpoint,
+//! so nothing is lost if the server aborts one.
 //!
-//! A job without checkpoints has no marker, and its blocks wait in a [`SpillBuffer`] until the job
-//! has succeeded. Under at-least-once and at-most-once, each writer sends its blocks directly.
+//! A job without checkpoints has no marker, and its blocks wait in a [`SpillBuffer`], which
+//! overflows to disk, until the job has succeeded. Under at-least-once and at-most-once, each
+//! writer sends its blocks directly.
 //!
 //! A record that the server rejects is left out of the transaction, and is reported to the sink's
 //! rejects (dead letters) before the transaction commits.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until it ends or fails. Its
 //! *token* is a random number, and `Attempt::is_durable` says whether the job has checkpoints. To
-//! *claim* the marker is to read it in such a way that no earlier copy of the job can then update
-//! it unnoticed. An `Epoch` is what a checkpoint holds for the sink: `receipts` are the writers'
-//! `Committable`s, and `items` are their list state.
+//! *claim* the marker is to read it in such a way that no *earlier copy* of the job (a process that
+//! ran the same job before, and may still be running) can then update it unnoticed. An `Epoch` is
+//! what a checkpoint holds for the sink: `receipts` are the writers' `Committable`s, and `items`
+//! are their list state (as in Flink's operator state).
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -194,6 +196,7 @@ impl<D: Destination> Outbox<D> {
     /// Describes the sink. `service` is the kind of server, such as "Kafka".
     pub(crate) fn info(&self, service: &str, address: String) -> SinkInfo {
         let mut info = SinkInfo::default();
+        // `Staged` means that output becomes visible only when it is committed.
         info.delivery = Delivery::Staged;
         info.target = Some(format!("the {service} sink `{}`", self.id));
         info.address = Some(address);
@@ -352,15 +355,16 @@ impl<D: Destination> Outbox<D> {
         })
     }
 
-    /// Creates a writer that calls `encode` to append each batch to its blocks.
+    /// Creates a writer that calls `encode` to append each batch of elements to its blocks.
     pub(crate) fn writer<T>(
         &self,
         attempt: &Attempt,
         encode: impl FnMut(Batch<T>, &mut BlockBuffer, &mut Rejects) -> Result<()> + Send + 'static,
     ) -> Result<Box<dyn Writer<T>>> {
         let is_exactly_once = attempt.guarantee == Guarantee::ExactlyOnce;
-        // On a cluster, where `remote` is set, only the one process that commits may claim the
-        // marker. The 0 means that no earlier checkpoint is known to have been committed.
+        // `remote` is set if the job runs on a cluster of several processes. Only the one process
+        // that commits may claim the marker. The 0 means that no earlier checkpoint is known to
+        // have been committed.
         if is_exactly_once && attempt.remote.is_none() && lock(&self.shared).claim.is_none() {
             self.check_marker(attempt, 0)?;
         }
@@ -389,7 +393,8 @@ pub(crate) fn fenced_error(sink_id: &str) -> Error {
     Error::new(ErrorKind::Superseded, cause).help(UNIQUE_ID_HELP)
 }
 
-/// One worker's writer. `E` is the function that encodes a batch, and `C` is the connection.
+/// One worker thread's writer. `E` is the function that encodes a batch of elements, and `C` is the
+/// connection.
 struct OutboxWriter<E, C> {
     encode: E,
     buffer: BlockBuffer,
@@ -451,8 +456,9 @@ where
     /// Applies backpressure while the writer holds `MAX_BUFFERED_BLOCKS` or more.
     ///
     /// The writer waits only for a checkpoint whose barrier it has passed, because any other
-    /// checkpoint would be waiting for the writer. A cluster may never complete that checkpoint, so
-    /// there the writer does not wait, and is held back at the next barrier instead.
+    /// checkpoint would be waiting for the writer. On a cluster, even a checkpoint whose barrier
+    /// the writer has passed may never complete. So there the writer does not wait, and is held
+    /// back at the next barrier instead.
     fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
         self.uncommitted.waker.register(waker);
         if self.buffer.closed.len() >= MAX_BUFFERED_BLOCKS
@@ -502,7 +508,7 @@ where
             .into_iter()
             .flatten()
             .max();
-        // Once the user has accepted a loss or a rollback with `--allow-duplicates`, the marker
+        // Once the user has accepted lost or repeated output with `--allow-duplicates`, the marker
         // says nothing about the earlier checkpoints.
         let latest = if self.attempt.allows_duplicates {
             0

@@ -40,8 +40,9 @@ const REGISTRATION_RETRIES: usize = 3;
 ///
 /// A record is decoded with the schema that it was written with, and is then deserialized by serde,
 /// so fields, symbols and the branches of unions are matched by name. A date, a time or a timestamp
-/// is read as text by a type that asks for text, such as `Timestamp` or `String`, and otherwise as
-/// the integer that Avro stores. Schemas that refer to other schemas are not supported.
+/// is read as text by a Rust type that asks for text, such as `Timestamp` or `String`, and
+/// otherwise as the integer that Avro stores. Schemas that refer to other schemas are not
+/// supported.
 ///
 /// ```no_run
 /// # use panewise::io::codec::Avro;
@@ -214,8 +215,8 @@ impl Avro {
         if let Some(&id) = read_lock(&self.ids_by_subject).get(subject) {
             return Ok(id);
         }
-        // The lock is held during the request, because a registry may fail if several workers
-        // register the same schema at once.
+        // The lock is held during the request, because a registry may fail if several worker
+        // threads register the same schema at once.
         let mut ids = write_lock(&self.ids_by_subject);
         if let Some(&id) = ids.get(subject) {
             return Ok(id);

@@ -1,4 +1,7 @@
-//! A serde deserializer for an Avro value, which follows the schema that the value was written with.
+//! A serde deserializer for an Avro value, which follows the schema that the value was written
+//! with.
+//!
+//! "Type" alone means an Avro type here. To *present* a value is to pass it to serde's visitor.
 
 use std::borrow::Cow;
 
@@ -16,8 +19,8 @@ use crate::text_type::{DeclaredValue, TextType};
 
 type VisitResult<'de, V> = Result<<V as Visitor<'de>>::Value, RecordError>;
 
-/// A value and its type. Neither is a union or a reference to a named type, so a value reads the
-/// same before and after its field becomes nullable.
+/// A value and its schema. `new` replaces a union by the value's branch, and a reference to a named
+/// type by that type. So a value reads the same before and after its field becomes nullable.
 #[derive(Clone, Copy)]
 pub(super) struct ValueDeserializer<'a> {
     parsed: &'a ParsedSchema,
@@ -69,7 +72,7 @@ impl<'a> ValueDeserializer<'a> {
         }
     }
 
-    /// Returns the text of a decimal, with as many decimals as its scale says.
+    /// Returns the text of a decimal, with as many digits after the point as its scale says.
     fn decimal_text(&self) -> Option<String> {
         if let Value::BigDecimal(number) = self.value {
             return Some(number.to_string());
@@ -86,7 +89,7 @@ impl<'a> ValueDeserializer<'a> {
         Some(text)
     }
 
-    /// Returns the text and the type of a decimal, a UUID, a date or a time.
+    /// Returns the text and the `TextType` of a decimal, a UUID, a date or a time.
     fn logical_text(&self) -> Result<Option<(String, TextType)>, RecordError> {
         if let Some((time_type, count)) = TimeType::of(self.schema).zip(self.integer()) {
             let text = time_type.format(count).ok_or_else(|| {
@@ -258,6 +261,8 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         name: &str,
         visitor: V,
     ) -> VisitResult<'de, V> {
+        // A Rust type asks for this reserved name if it wants a decimal, a UUID, a date, a time or
+        // bytes as text, together with the `TextType` that says which of those the text is.
         if name != DeclaredValue::SERDE_NAME {
             return visitor.visit_newtype_struct(self);
         }
@@ -270,7 +275,8 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         DeclaredValue::Text(format!("\\x{}", hex::encode(bytes)), TextType::Bytes).visit(visitor)
     }
 
-    /// Chooses the variant that is named after the value's symbol or after its type.
+    /// Chooses the variant of the Rust enum that is named after the value's symbol or after the
+    /// value's Avro type.
     fn deserialize_enum<V: Visitor<'de>>(
         self,
         _: &str,

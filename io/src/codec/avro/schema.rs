@@ -1,8 +1,9 @@
 //! Parses an Avro schema.
 //!
 //! `apache_avro` rejects valid defaults of logical types, and forgets the name and the size of a
-//! `fixed` that has a logical type. So those two attributes are renamed before it sees them, and
-//! are interpreted here. It also panics at a name that is not valid, so names are checked first.
+//! `fixed` that has a logical type. So the attributes `default` and `logicalType` are renamed
+//! before that crate sees them, and are interpreted here. The crate also panics at a name that is
+//! not valid, so names are checked first.
 
 use std::collections::HashMap;
 
@@ -20,7 +21,7 @@ const LOGICAL_TYPE: &str = "panewise.logicalType";
 /// The largest scale of a decimal that is read, which bounds the length of its text.
 const MAX_SCALE: usize = 100_000;
 
-/// A schema, with the types that it names.
+/// A schema, with an index of the named types that it defines.
 #[derive(Debug)]
 pub(super) struct ParsedSchema {
     pub(super) root: Schema,
@@ -30,7 +31,7 @@ pub(super) struct ParsedSchema {
     decimal_fault: Option<String>,
 }
 
-/// The limits of a decimal.
+/// The limits of a decimal: its number of digits, and how many of them follow the point.
 #[derive(Clone, Copy)]
 pub(super) struct DecimalType {
     pub(super) precision: usize,
@@ -74,7 +75,7 @@ pub(super) fn is_uuid(schema: &Schema) -> bool {
     }
 }
 
-/// Returns a field's default, as the schema spells it.
+/// Returns a field's default, as the JSON that the schema has for it.
 pub(super) fn field_default(field: &RecordField) -> Option<&Json> {
     field.custom_attributes.get(DEFAULT)
 }
@@ -110,8 +111,8 @@ pub(super) fn type_name(schema: &Schema) -> &str {
     }
 }
 
-/// Returns whether the variant of a Rust enum is named after a type, whatever the case and the
-/// punctuation of the two names.
+/// Returns whether the variant of a Rust enum is named after an Avro type, whatever the letter case
+/// and the punctuation of the two names.
 pub(super) fn is_named_after(variant: &str, schema: &Schema) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         let letters = name.bytes().filter(u8::is_ascii_alphanumeric);
@@ -167,8 +168,8 @@ impl ParsedSchema {
     }
 }
 
-/// Checks the names throughout a schema, and renames the defaults of fields and the logical types of
-/// `fixed` types.
+/// Checks the names throughout a schema, and renames the defaults of fields and the logical types
+/// of `fixed` types.
 fn prepare(schema: &mut Json, decimal_fault: &mut Option<String>) -> Result<(), String> {
     let attributes = match schema {
         Json::Object(attributes) => attributes,
@@ -182,7 +183,8 @@ fn prepare(schema: &mut Json, decimal_fault: &mut Option<String>) -> Result<(), 
     if let Some(Json::String(name)) = attributes.get("name") {
         Name::new(name).map_err(|_| format!("`{name}` is not a valid name"))?;
     }
-    // An alias matters only in a reader's schema, and records are read by the writer's.
+    // An alias matters only in a reader's schema, and this codec decodes each record with the
+    // schema that the record was written with.
     attributes.remove("aliases");
     let has = |name: &str, value: &str| attributes.get(name).is_some_and(|it| it == value);
     if has("logicalType", "decimal")

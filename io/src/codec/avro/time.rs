@@ -1,4 +1,8 @@
 //! Converts between the integers of Avro's dates, times and timestamps, and their text.
+//!
+//! Avro stores such a value as a *count* of its unit, such as days or milliseconds, since 1970 or
+//! since midnight. A `Spelling` holds the input's settings for parsing times: the order of day and
+//! month, and the time zone for text that names none.
 
 use apache_avro::Schema;
 use apache_avro::types::Value;
@@ -58,7 +62,8 @@ impl TimeType {
     pub(super) fn format(self, count: i64) -> Option<String> {
         let nanos = i128::from(count) * self.unit;
         let micros = i64::try_from(nanos.div_euclid(MICROSECOND)).ok()?;
-        // The ends of time have names, and no such suffix.
+        // The minimum and maximum `Timestamp` are displayed as names without a final `Z`, and so
+        // count as out of range.
         let timestamp = Timestamp::from_micros(micros).to_string();
         let mut text = timestamp.strip_suffix('Z')?.to_owned();
         if nanos % MICROSECOND != 0 {
@@ -73,7 +78,8 @@ impl TimeType {
         }
     }
 
-    /// Returns the count for a text. Fails with the reason if the type cannot hold the text's value.
+    /// Returns the count for a text. Fails with the reason if the Avro type cannot hold the text's
+    /// value.
     pub(super) fn parse(self, text: &str, spelling: Spelling) -> Result<i64, String> {
         let text = text.trim();
         let nanos = match self.text_type {
@@ -93,13 +99,14 @@ impl TimeType {
         i64::try_from(nanos / self.unit).map_err(|_| "it is out of range".into())
     }
 
-    /// Returns the nanoseconds since 1970. Only an instant is moved by a time zone.
+    /// Returns the nanoseconds since 1970. The time zone in `spelling` applies only to an instant
+    /// (Avro's `timestamp-*` types), and not to a date, a time of day or a local timestamp.
     fn parse_nanos(self, text: &str, spelling: Spelling) -> Result<i128, String> {
         let in_utc = Spelling {
             zone: None,
             ..spelling
         };
-        // Text that can take a suffix for UTC has no zone of its own.
+        // If the text parses with a UTC suffix appended, it names no zone of its own.
         let local = ["Z", MIDNIGHT]
             .iter()
             .find_map(|suffix| in_utc.parse(&format!("{text}{suffix}")).ok());

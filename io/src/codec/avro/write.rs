@@ -1,5 +1,10 @@
-//! Converts a value to the Avro type that a schema gives it. A value that the type cannot hold is an
-//! error, whose text says where in the record the value is.
+//! Converts a value to the Avro type that a schema gives it. A value that the type cannot hold is
+//! an error, whose text says where in the record the value is.
+//!
+//! The value is a `Datum`, which is any serde value held in memory. Its text comes with a
+//! `TextType`, which is the data type that the input declared, such as a date, and with the input's
+//! *locale*: its decimal separator, its order of day and month, and its time zone. A *job file*,
+//! which the errors mention, is a pipeline written in YAML.
 
 use std::borrow::Cow;
 
@@ -16,7 +21,8 @@ use crate::exact_number::{ExactNumber, exact_float};
 use crate::local_text::number_text;
 use crate::text_type::TextType;
 
-/// The deepest nesting of a default, which a schema could otherwise make endless.
+/// The deepest nesting of a field's default value. A recursive schema could otherwise expand a
+/// default without end.
 const MAX_DEFAULT_DEPTH: usize = 32;
 
 type Converted = Result<Value, String>;
@@ -103,7 +109,7 @@ fn convert_record(
     Ok(Value::Record(values))
 }
 
-/// Converts a default, as a schema spells it.
+/// Converts a field's default value from the JSON that the schema has for it.
 pub(super) fn default_value(
     parsed: &ParsedSchema,
     schema: &Schema,
@@ -189,7 +195,8 @@ fn fit(schema: &Schema, datum: &Datum) -> Fit {
     }
 }
 
-/// Converts a value to the branch that a variant names, or else to the branch that suits it best.
+/// Converts a value to a branch of a union. The variant of a Rust enum goes to the branch of the
+/// same name, if there is one. Any other value goes to the branch that suits it best.
 fn convert_union(parsed: &ParsedSchema, branches: &[Schema], datum: &Datum) -> Converted {
     let mut branches: Vec<_> = (0..)
         .zip(branches.iter().map(|branch| parsed.resolve(branch)))
@@ -233,8 +240,8 @@ fn scalar_text(datum: &Datum) -> Option<Cow<'_, str>> {
     })
 }
 
-/// Converts a value to a type that has no parts. Fails with the rest of a sentence whose subject is
-/// the value.
+/// Converts a value to an Avro type that is not a record, a map, an array or a union. An error is a
+/// phrase such as "is not a UUID", in front of which the caller puts the value.
 fn convert_scalar(schema: &Schema, datum: &Datum) -> Converted {
     let name = type_name(schema);
     let mismatch = || format!("cannot be written as `{name}`");
@@ -338,7 +345,8 @@ fn convert_scalar(schema: &Schema, datum: &Datum) -> Converted {
     }
 }
 
-/// Converts a number to the `double` that has the same digits.
+/// Parses a number as a `double`. Fails if the `double` would not print as the same number, because
+/// digits would be lost.
 fn to_double(number: &str) -> Result<f64, String> {
     match (exact_float(number), ExactNumber::parse(number)) {
         (Some(double), _) => Ok(double),
