@@ -15,15 +15,16 @@ use crate::error::Result;
 /// A [`Source`](crate::source::Source) whose types are erased, as a planner uses it.
 pub trait AnySource: Send + Sync {
     /// Divides the input among at most `request.parallelism` operator instances. Returns the number
-    /// of instances and their factory. If `request.ordered` is set, a bounded input is read by one
-    /// instance.
+    /// of instances, and the factory that builds each instance's operator. If `request.ordered` is
+    /// set, a bounded input is read by one instance.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)>;
 
-    /// Returns the initial splits as a checkpoint's list-state items. Instances in several
-    /// processes restore these items to get the same splits.
+    /// Returns the initial splits as a checkpoint's list-state items. When a job runs in several
+    /// processes, each process restores these items, so that all the processes agree on the splits.
     fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>>;
 
-    /// Updates the splits in a checkpoint's list-state items to match the current input.
+    /// Updates the splits in a checkpoint's list-state items to match the input as it is now, which
+    /// may have gained splits since the checkpoint.
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>>;
 
     /// Returns the operator factories of a step that spreads the source's elements over parallel

@@ -24,7 +24,8 @@ pub struct BatchCodec {
 
 impl BatchCodec {
     /// Returns a codec for batches that each hold either values of type `A` or values of type `B`.
-    /// A grouping, for example, shuffles both elements and pre-combined accumulators.
+    /// A combine, for example, shuffles both elements and accumulators of values that were combined
+    /// before the shuffle.
     pub(crate) fn of<A: Data, B: Data>() -> Self {
         Self {
             encode: |batch, bytes| {
@@ -58,7 +59,8 @@ fn put_values<T: Data>(batch: &AnyBatch, bytes: &mut Vec<u8>) -> Result<()> {
 }
 
 fn take_values<T: Data>(bytes: &mut &[u8], count: usize, columns: Columns) -> Result<AnyBatch> {
-    // Each value takes at least a byte, so a damaged count cannot size the allocation.
+    // Each value takes at least a byte, so the capacity is limited to the number of bytes left. A
+    // damaged count then cannot cause a huge allocation.
     let mut values = Vec::<T>::with_capacity(count.min(bytes.len()));
     for _ in 0..count {
         values.push(codec::take(bytes)?);

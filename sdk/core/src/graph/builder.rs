@@ -1,7 +1,7 @@
 //! Builds the graph as a program adds steps to it, and gives the steps unique names.
 //!
-//! A *composite* is a named transform that expands into several steps. Its name is a prefix of the
-//! names of those steps.
+//! A *composite* is a named transform that expands into several steps. The composite's name is a
+//! prefix of the names of those steps.
 //!
 //! A sink's *rejects* are the records that it could not write (dead letters). `Error::refused`
 //! creates a validation error from a code and a cause.
@@ -30,7 +30,7 @@ pub(crate) struct GraphBuilder {
     /// The index in `names` of the composite that is being expanded.
     scope: Option<usize>,
     /// The source location to report for new steps, if they are defined outside the program, as in
-    /// a YAML job file.
+    /// a job file (a pipeline written in YAML).
     pub(crate) place: Option<String>,
     /// A hash of the text that defines the new steps, if they are defined outside the program.
     pub(crate) description: Option<u64>,
@@ -57,7 +57,7 @@ pub(crate) struct UnvalidatedStep {
     pub(crate) kind: Kind,
     pub(crate) grouping: Option<GroupingInfo>,
     pub(crate) state: Option<StateInfo>,
-    /// The functions that inspect the step's data, if its input is keyed.
+    /// The functions that show the step's keys and values in status reports, if its input is keyed.
     pub(crate) key_inspector: Option<KeyInspector>,
     pub(crate) parallelism: Option<usize>,
     inputs: Vec<Port>,
@@ -110,7 +110,8 @@ impl GraphBuilder {
             let producer = &self.steps[port.step];
             producer.takes_rejects || matches!(producer.kind, Kind::Sink(_))
         });
-        // Steps that read rejects are numbered separately. A user can then add them to a job that
+        // Steps that read rejects get a different default name, so they do not change the numbers
+        // that tell other steps' repeated names apart. A user can then add such steps to a job that
         // keeps failing on a bad record, without renaming any step that has state in a checkpoint.
         let name = if takes_rejects {
             self.add_name(&format!("{name}_rejects"))
@@ -171,7 +172,8 @@ impl GraphBuilder {
         self.scope = self.scope.and_then(|scope| self.names[scope].scope);
     }
 
-    /// Renames a step, or the outermost fully expanded composite that contains the step.
+    /// Renames the outermost composite that contains the step and has already ended (with `leave`).
+    /// If there is no such composite, renames the step itself.
     pub(crate) fn rename(&mut self, step: usize, text: String) {
         let self_and_ancestors =
             |from| std::iter::successors(from, |&name: &usize| self.names[name].scope);

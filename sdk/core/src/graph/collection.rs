@@ -16,9 +16,9 @@ use crate::model::batch::AnyBatch;
 pub struct PCollection<T> {
     pub(crate) pipeline: Pipeline,
     pub(crate) port: Port,
-    /// The channel on which the next grouping or stateful step sends the port (step and output
-    /// number) of its output for elements beyond the allowed lateness, if the user has asked for
-    /// that output.
+    /// Set if the user has asked, with `with_too_late`, for the elements that arrive beyond the
+    /// allowed lateness. When the next grouping or stateful step is added, it sends on this channel
+    /// the port (step and output number) of its output for those elements.
     pub(crate) too_late: Option<Sender<Port>>,
     elements: PhantomData<fn() -> T>,
 }

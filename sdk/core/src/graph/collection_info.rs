@@ -26,19 +26,22 @@ pub struct CollectionInfo {
     pub bounded: bool,
     /// The windowing strategy that a grouping of the collection would use.
     pub strategy: Strategy,
-    /// The longest idle timeout among the collection's sources, if any source can become idle.
+    /// The longest idle timeout among the collection's sources, if any source has one. A source
+    /// that has no input for that long stops holding the watermark back.
     pub idle_after: Option<Duration>,
     /// Whether the elements have event times.
     pub(crate) timed: bool,
     /// The guarantee that the collection's watermark gives: `None` (it does not move until the
-    /// input ends), `Estimated` (elements may arrive behind it) or `Exact` (none should). Where
-    /// inputs meet, the earliest in that list applies. A bounded source counts as `Exact`.
+    /// input ends), `Estimated` (elements may arrive behind it) or `Exact` (none should). A step
+    /// with several inputs has the weakest of their guarantees, where `None` is the weakest and
+    /// `Exact` the strongest. A bounded source counts as `Exact`.
     pub(crate) watermark: Watermark,
     /// Whether processing time is the wall clock, as opposed to times that the source supplies.
     pub(crate) wall_clock: bool,
     /// Whether elements keep the windows that an earlier grouping gave them.
     pub(crate) has_assigned_windows: bool,
-    /// Whether the user has accepted, with `timing_dependent()`, that results may depend on timing.
+    /// Whether the user has accepted, with `timing_dependent()`, that the next grouping's results
+    /// may depend on when an earlier grouping fired.
     pub(crate) timing_dependent: bool,
     /// Whether each element has a copy in each of several overlapping windows, which no step has
     /// grouped yet.
@@ -46,15 +49,15 @@ pub struct CollectionInfo {
     /// Whether the trigger is the `Never` that the `final_values` transform sets on its output, and
     /// the user has not set another since. That transform keeps only each window's final result.
     pub(crate) trigger_is_implied: bool,
-    /// The name of the first source, grouping or keyed step on each path upstream from the
+    /// The name of the nearest source, grouping or keyed step on each path upstream from the
     /// collection.
     producers: BTreeSet<String>,
-    /// Whether two branches of one of those steps have been flattened together, which loses the
-    /// order of the elements.
+    /// Whether two branches from the output of one of the `producers` have been flattened together,
+    /// which loses the order of the elements.
     pub(crate) is_rejoined: bool,
     /// The window settings that differ between flattened inputs and have not been set again since.
     pub(crate) conflicts: BTreeSet<&'static str>,
-    /// The steps whose panes the collection holds: usually the first grouping on each path
+    /// The steps whose panes the collection holds: usually the nearest grouping on each path
     /// upstream. The list is empty if the elements do not come from panes.
     pub(crate) origins: Vec<Origin>,
 }
@@ -189,14 +192,15 @@ impl CollectionInfo {
         }
     }
 
-    /// Returns whether, when the collection is a side input, a window's contents can change after
-    /// they are first read.
+    /// For a collection that is used as a side input, returns whether a window's contents can
+    /// change after they are first read.
     pub(crate) fn changes(&self) -> bool {
         !self.bounded && (self.strategy.window.is_global() || self.strategy.allows_lateness())
     }
 
     /// Combines the two inputs of a join. The window settings and processing time come from the
-    /// first input, but both inputs contribute to the lateness settings.
+    /// first input, except that the allowed lateness is the greater of the two, and the second
+    /// input's too-late policy applies if the first input has none.
     fn join(self, other: Self) -> Self {
         let Self {
             mut strategy,
@@ -376,7 +380,7 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
             }
             info.has_assigned_windows &= window.function.is_none();
             if let Some(function) = &window.function {
-                // `overlap` is the greatest number of windows that contain one instant.
+                // A window function has a `grid` if its windows have a fixed size and period.
                 info.has_sliding_copies = function
                     .grid()
                     .is_some_and(|grid| grid.windows_per_element() > 1);
@@ -426,7 +430,8 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
         Kind::Keyed { spec, .. } => apply_keyed_step(&mut info, spec, step),
         Kind::Side { .. } => {
             // The step cannot end before its side input is ready. An unbounded side input becomes
-            // ready only as it runs, so it makes the output unbounded too.
+            // ready only while the job runs as a stream, so such a side input makes the output
+            // unbounded too.
             info.wall_clock |= info.bounded && !step.input_infos[1].bounded;
             info.bounded &= step.input_infos[1].bounded;
         }
@@ -467,7 +472,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
         info.watermark = Watermark::Exact;
     }
     // Panes of the global window keep the end of time as their event time. Their origins are kept
-    // so that later windows can be validated.
+    // so that validation can reject a later step that assigns windows by that time.
     info.origins.retain(|origin| {
         origin.strategy.window.is_global() && !origin.retimed && !spec.ignores_windows
     });

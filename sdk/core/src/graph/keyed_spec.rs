@@ -1,5 +1,6 @@
 //! The properties of a keyed step, which is a step that runs a keyed function (`KeyedFn`) with
-//! state and timers for each key. Validation and the keyed operator both use them.
+//! state and timers for each key. Pipeline validation and the operator that runs the step both use
+//! these properties.
 //!
 //! A keyed step has one or two inputs. An element is *too late* if it arrives after the allowed
 //! lateness has passed. A *retraction* is a negated copy of an earlier element, which cancels that
@@ -51,7 +52,7 @@ pub(crate) struct KeyedSpec {
     /// Whether the function keeps one state for all of a key's windows, and emits into the global
     /// window.
     pub(crate) ignores_windows: bool,
-    /// Whether the function applies the retractions of each input.
+    /// For each input, whether the function can handle that input's retractions.
     pub(crate) accepts_retractions: [bool; 2],
     /// Whether each input may have several accumulating or discarding panes of one window. The
     /// function then treats each pane as an independent element.
@@ -60,10 +61,12 @@ pub(crate) struct KeyedSpec {
     pub(crate) emits_on_expiry: bool,
     /// Whether the function emits retractions.
     pub(crate) retracts: bool,
-    /// Whether user code handles the timers, and so may set one timer from another.
+    /// Whether user code handles the timers, so that the handler of one timer may set another
+    /// timer.
     pub(crate) has_user_timers: bool,
-    /// Whether the second input is a lookup table. The first input then waits until the table has
-    /// been loaded, but never waits for the table's watermark.
+    /// Whether the second input is a lookup table, in which elements of the first input look up
+    /// their keys. The first input then waits until the table has been loaded (its sources have
+    /// ended, or have emitted all their initial input), but never waits for the table's watermark.
     pub(crate) waits_for_lookup_side: bool,
     /// Whether the result depends on the arrival order of each input, so that a bounded input must
     /// be read in order.

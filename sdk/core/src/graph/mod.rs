@@ -1,8 +1,10 @@
 //! A pipeline as a runner sees it: the steps in topological order, the properties of each
 //! collection, and the factories that build each step's operators.
 //!
-//! A *stage* is a chain of operators between two shuffles. A *router* is the operator on the
-//! sending side of a shuffle, which picks the receiving instance for each element.
+//! An *operator* is the code that runs a step, in one or more parallel instances. A *batch* is a
+//! group of elements that moves between operators as a unit. A *stage* is a chain of operators
+//! between two shuffles. A *router* is the operator on the sending side of a shuffle, which picks
+//! the receiving instance for each element.
 //!
 //! The *planner* divides the graph into stages. A *grouping* is a step that groups or combines by
 //! key and window. A *retraction* is a negated copy of an earlier pane, which cancels that pane,
@@ -86,7 +88,7 @@ pub struct Port {
     pub output: usize,
 }
 
-/// The meaning of a step, in as much detail as inference and validation need.
+/// What a step does, in enough detail to infer the properties of its output and to validate it.
 #[derive(Clone, Debug)]
 pub(crate) enum Kind {
     /// Reads a source. Output 1, if present, holds the rejects.
@@ -102,17 +104,20 @@ pub(crate) enum Kind {
     Upserts,
     /// Turns plain records into insertions and retractions.
     FromChanges,
-    /// Passes on an input that has no retractions, and needs only each window's last pane.
+    /// The `final_values` transform on an input without retractions. It tells the upstream grouping
+    /// that only each window's last pane is needed, and sets each pane's event time to the last
+    /// instant of its window.
     FinalValues,
     /// Merges several collections into one.
     Flatten,
     /// Changes the window settings.
     Window(Window),
-    /// Redistributes elements among workers.
+    /// Redistributes elements among parallel instances.
     Reshuffle,
-    /// Groups or combines by key and window. Output 1, if present, holds the too-late elements.
+    /// Groups or combines by key and window. Output 1, if present, holds the *too-late* elements,
+    /// which arrived after their window had expired.
     Grouping,
-    /// Runs a keyed function with state and timers.
+    /// Runs a function with state and timers for each key, as a stateful `DoFn` or a join does.
     Keyed {
         spec: KeyedSpec,
         /// Whether each input's too-late elements go to output 1, indexed by input number.
@@ -120,7 +125,8 @@ pub(crate) enum Kind {
     },
     /// Maps the first input with a view of the second, which is the side input.
     Side {
-        /// Whether the view keeps every element of the side input, so that none replaces another.
+        /// Whether the view is a list of all the side input's elements, so that no element replaces
+        /// another.
         is_list: bool,
         /// Whether the side input must be read in order.
         needs_order: bool,
@@ -147,7 +153,8 @@ pub enum StepBody {
         router: OperatorFactory,
         /// The receiving side, which takes the batches that the routers send.
         operator: OperatorFactory,
-        /// The codec for those batches. Only a reshuffle that the planner has added has none.
+        /// The codec for those batches. It is `None` only for a reshuffle that the planner has
+        /// added.
         batch_codec: Option<BatchCodec>,
     },
     /// The step runs in the same stage as its input, and its output is published at checkpoints or
@@ -177,13 +184,13 @@ pub struct Step {
     pub state: Option<StateInfo>,
     /// The requirements of later steps on this step's output.
     pub needs: DownstreamNeeds,
-    /// The step's name without the numbers that tell unnamed steps apart, and with the parts that
-    /// the user chose in quotes. Steps of the same family differ only in those numbers, so they may
-    /// swap names when the program is edited.
+    /// The step's name without the numbers that tell repeated default names apart, and with the
+    /// parts that the user chose in quotes. For example, the steps `map` and `map-2` both have the
+    /// family `map`. Steps of one family may swap names when the program is edited.
     pub family: String,
     /// The details of the grouping, if the step is a grouping.
     pub grouping: Option<GroupingInfo>,
-    /// The functions that inspect the step's data, if its input is keyed.
+    /// The functions that show the step's keys and values in status reports, if its input is keyed.
     pub key_inspector: Option<KeyInspector>,
     /// Whether the step's input comes from a sink's [rejects](crate::sink::Written::rejects).
     pub takes_rejects: bool,
@@ -202,7 +209,8 @@ pub struct StateInfo {
     pub settings: Vec<(&'static str, String)>,
     /// Whether the windows of the step's inputs must also be unchanged.
     pub has_windows: bool,
-    /// The number of the state table that every instance restores in full, if the step has one.
+    /// The number of the state table (one of the step's maps of keyed state) that every instance
+    /// restores in full, if the step has such a table, as a step with a side input does.
     /// Checkpoints store that table's records in key group 0.
     pub shared_table: Option<usize>,
 }
@@ -212,7 +220,8 @@ pub struct StateInfo {
 pub struct GroupingInfo {
     /// The [name](crate::combine::CombineFn::name) of the grouping's combiner.
     pub combiner: String,
-    /// The functions that sample the grouping's input and output.
+    /// The functions that sample the grouping's input and output, so that a restore can detect that
+    /// the user's closures between two groupings have changed.
     pub sampler: Sampler,
 }
 
@@ -237,9 +246,9 @@ impl Step {
         }
     }
 
-    /// Returns whether an upstream firing must reach each instance of this step in one piece. If it
-    /// did not, a retraction could be seen without its replacement, and a result such as a sum
-    /// would briefly lack that pane's value.
+    /// Returns whether an upstream firing must reach each instance of this step in one piece. If
+    /// the firing were divided, a retraction could be seen without its replacement, and a result
+    /// such as a sum would briefly lack that pane's value.
     pub fn takes_whole_firings(&self) -> bool {
         match self.kind {
             Kind::Grouping => {
@@ -273,7 +282,8 @@ impl Step {
     /// Returns whether the step sets a window function but leaves window assignment to the next
     /// grouping.
     pub fn defers_windows(&self) -> bool {
-        // `sessions_by` is the session window whose gap depends on the element.
+        // `sessions_by` is the session window whose gap depends on the element. Its windows cannot
+        // be assigned from the event time alone.
         let is_stated = |window: &Window| {
             window.function.as_ref().is_some_and(|function| {
                 !function.is_global() && function.typetag_name() != "sessions_by"
@@ -324,7 +334,8 @@ impl Graph {
         &self.steps
     }
 
-    /// Returns the revision of the job's state, which a restore must set.
+    /// Returns the version of the rules by which the job's steps derive keys and stored values. A
+    /// restore must set it to the version that the checkpoint holds.
     pub fn state_revision(&self) -> &StateRevision {
         &self.state_revision
     }

@@ -15,8 +15,8 @@ pub struct DownstreamNeeds {
     /// held back for panes that are still to come.
     pub progress: bool,
     /// Whether a later step has user timers, which are timers set by user code. When the input
-    /// ends, they fire as usual up to the greatest event time of any element, so that time must be
-    /// reported.
+    /// ends, they fire as usual up to the greatest event time of any element, so the sources must
+    /// report the greatest event time that they have read.
     pub(crate) greatest_time: bool,
     /// Whether a later step other than a grouping can observe the elements' windows.
     pub(crate) windows: bool,
@@ -60,7 +60,8 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             ..observes_all
         },
         Kind::Async | Kind::ProcessingTimeStamps => observes_all,
-        // This step turns records into insertions and retractions, which must stay in order.
+        // This step turns records into insertions and retractions (which cancel earlier
+        // insertions), and these must stay in order.
         Kind::FromChanges => DownstreamNeeds {
             order: true,
             ..observes_all
@@ -70,7 +71,8 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             last_pane: true,
             ..observes_all
         },
-        // The next two arms are element-wise steps that can read an element's window or time.
+        // The next two arms are element-wise steps that can read an element's window or time. An
+        // `InOrder` map also feeds a step that depends on the order of arrival.
         Kind::Map(Mapping::InOrder) => DownstreamNeeds {
             order: true,
             windows: true,

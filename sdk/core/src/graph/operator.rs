@@ -1,9 +1,12 @@
 //! The interface between a step's code and the runner.
 //!
-//! An operator is typed inside and object-safe outside, so type erasure costs one virtual call and
-//! one checked downcast for each batch. An operator has no clock, thread or channel. The runner's
-//! calls follow this grammar. After a `push` or `resume` that does not return [`Flow::Ready`], the
-//! runner calls `resume`. It repeats `flush` instead:
+//! An operator knows its element types, but the runner calls it as a trait object, with type-erased
+//! batches (groups of elements). Type erasure therefore costs one virtual call and one checked
+//! downcast for each batch. An operator has no clock, thread or channel.
+//!
+//! After a `push` or `resume` that does not return [`Flow::Ready`], the runner calls `resume`.
+//! After a `flush` that does not return `Ready`, the runner calls `flush` again. The runner's calls
+//! follow this grammar:
 //!
 //! ```text
 //! restore? open (push resume* | resume | flush+ snapshot)* (finish snapshot | abandon)
@@ -40,7 +43,8 @@ pub enum Flow {
 /// One running instance of a step.
 pub trait Operator: Send {
     /// Restores the step's state from a checkpoint. After `open`, the first operator of each stage
-    /// gets a `resume` call, so that it can emit what was due when the checkpoint was taken.
+    /// gets a `resume` call, so that it can emit any output that was already due, but not yet
+    /// emitted, when the checkpoint was taken.
     fn restore(&mut self, _saved: &RestoredState<'_>) -> Result<()> {
         Ok(())
     }
@@ -97,9 +101,10 @@ pub struct Context<'a> {
     pub waker: &'a Waker,
     /// Whether sources should end now, as if their input had ended.
     pub draining: bool,
-    /// Whether a grouping should keep its next output batch small, because the checkpoint stores
-    /// that batch as a [sample](crate::graph::Sampler). A restore sends the sample through the
-    /// user's closures again, to detect that their behaviour has changed.
+    /// Whether a grouping (a step that groups or combines by key and window) should keep its next
+    /// output batch small, because the checkpoint stores that batch as a
+    /// [sample](crate::graph::Sampler). A restore sends the sample through the user's closures
+    /// again, to detect that their behaviour has changed.
     pub sampling: bool,
     /// Notices for the person who operates the job. The runner adds the step's name.
     pub notices: &'a mut Vec<String>,
@@ -121,15 +126,15 @@ impl Context<'_> {
 /// The runner's settings for operators. None of them affects the panes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// The number of elements at which a batch is cut.
+    /// The number of elements at which an operator emits a batch and starts the next.
     pub batch_size: usize,
     /// The time for which a source holds a batch that is not full, waiting for more input.
     pub linger: Duration,
     /// Whether operators skip all fast paths (optimisations such as combining before the shuffle),
-    /// and check the user's keys, values and combiners as they run.
+    /// and check the user's keys, values and combiners as they run. The `direct` runner sets this.
     pub checked: bool,
-    /// Whether operators avoid random seeds that affect the order of work, so that a simulation
-    /// replays exactly.
+    /// Whether operators avoid random seeds that affect the order of work, so that a simulated test
+    /// run can be repeated exactly.
     pub repeatable: bool,
 }
 

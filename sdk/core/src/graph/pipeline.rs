@@ -10,8 +10,9 @@ use crate::metrics::{Counter, Distribution, Gauge};
 
 /// A graph of steps from sources to sinks.
 ///
-/// Building a pipeline does no work and returns no errors. Before it processes data, `run` reports every
-/// validation error, each with the line that added the step. Clones are handles to the same graph.
+/// Building a pipeline does no work and returns no errors. `run` reports every validation error
+/// before it processes data, each with the line of source code that added the faulty step. Clones
+/// are handles to the same graph.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -36,8 +37,8 @@ impl Pipeline {
     }
 
     /// Calls `add`, and uses `place`, such as `job.yaml:7`, as the source location of the added
-    /// steps in errors and reports. This method is for programs that build a pipeline from a
-    /// description.
+    /// steps in errors and reports. This method is for programs that build a pipeline from a text,
+    /// such as a job file (a pipeline written in YAML).
     pub fn at_location<R>(&self, place: impl Into<String>, add: impl FnOnce() -> R) -> R {
         let outer = self.builder().place.replace(place.into());
         let added = add();
@@ -46,8 +47,10 @@ impl Pipeline {
     }
 
     /// Calls `add`, and declares that `text` fully defines the added steps, as the text of a step
-    /// in a YAML job file does. When a finished job is run again, the check for whether the job has
-    /// changed then compares that text and not the executable.
+    /// does in a job file (a pipeline written in YAML).
+    ///
+    /// When a finished job is run again, the runner checks whether the job has changed. For these
+    /// steps, that check compares `text` instead of the program's executable.
     pub fn described_by<R>(&self, text: &str, add: impl FnOnce() -> R) -> R {
         let outer = self
             .builder()
@@ -73,8 +76,10 @@ impl Pipeline {
         self.builder().metrics.distribution(name)
     }
 
-    /// Returns a handle to the version of the rules under which the job first started. A step whose
-    /// keys a later release of Panewise computes differently uses it to keep the keys of old state.
+    /// Returns a handle to the job's state revision: the version of the rules by which steps derive
+    /// keys and stored values, as of the job's first start. If a later release of Panewise computes
+    /// a step's keys differently, the step reads the revision to keep computing keys that match its
+    /// old state.
     pub fn state_revision(&self) -> StateRevision {
         self.builder().state_revision.clone()
     }
@@ -89,14 +94,15 @@ impl Pipeline {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Nests new steps in a composite called `name`, until the returned guard is dropped.
+    /// Nests new steps in a composite transform called `name`, until the returned guard is dropped.
     #[track_caller]
     pub(crate) fn nest(&self, name: &str) -> CompositeGuard {
         self.builder().enter(name);
         CompositeGuard(self.clone())
     }
 
-    /// Nests new steps in the composite that contains `step`, until the returned guard is dropped.
+    /// Nests new steps in the composite transform that contains `step`, until the returned guard is
+    /// dropped.
     pub(crate) fn reenter(&self, step: usize) -> CompositeGuard {
         self.builder().reenter(step);
         CompositeGuard(self.clone())

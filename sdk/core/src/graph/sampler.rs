@@ -2,9 +2,10 @@
 //! since a checkpoint.
 //!
 //! A pane that was emitted before a restore can be retracted after the restore, and the closures
-//! must map the retraction to the same elements as they mapped the pane. So a checkpoint stores a
-//! few sample panes, with digests of what reached the next grouping. A restore runs the samples
-//! through the closures again and compares the digests.
+//! must turn the retraction into the same elements that they turned the pane into. So a checkpoint
+//! stores a few sample panes, with digests (hashes) of the elements that those panes had become
+//! when they reached the next grouping. A restore runs the samples through the closures again and
+//! compares the digests.
 //!
 //! A *grouping* is a step that groups or combines by key and window. A *retraction* is a negated
 //! copy of an earlier pane, which cancels that pane downstream.
@@ -18,7 +19,8 @@ use crate::error::Result;
 use crate::model::batch::{AnyBatch, Batch};
 use crate::model::pane::Pane;
 
-/// The maximum number of panes in a batch that is wanted as a sample.
+/// The batch size that a grouping uses when the runner will store its next output batch as a
+/// sample.
 pub(crate) const SAMPLE_PANES: usize = 16;
 
 /// The type-erased functions that sample a grouping's batches.
@@ -28,8 +30,8 @@ pub struct Sampler {
     pub encode: fn(&AnyBatch) -> Result<Encoded>,
     /// Decodes a batch that `encode` wrote. Control messages, such as watermarks, are not kept.
     pub decode: fn(&Encoded) -> Result<AnyBatch>,
-    /// Returns the wrapping sum of the hashes of each element and its time, for a batch of the
-    /// grouping's input.
+    /// Returns the digest of a batch of the grouping's input. Each element is hashed together with
+    /// its event time, and the hashes are added with wrapping.
     pub digest: fn(&AnyBatch) -> Result<u64>,
 }
 

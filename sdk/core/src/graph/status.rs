@@ -1,8 +1,9 @@
 //! The status that operators report, which a runner uses to diagnose a slow or stuck job.
 //!
 //! A *split* is a part of a source's input that one reader reads. A *watermark hold* keeps a step's
-//! output watermark back for output that is still to come. A *fast path* is an optimisation of a
-//! grouping, such as combining before the shuffle.
+//! output watermark back for output that is still to come. An *idle* split has had no input for its
+//! source's idle timeout. A *grouping* is a step that groups or combines by key and window. A *fast
+//! path* is an optimisation of a step, such as combining before the shuffle.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -33,7 +34,7 @@ pub struct OperatorStatus {
     pub next: Option<Timestamp>,
     /// For an unbounded source, the split that holds the watermark back.
     pub slowest_split: Option<SlowestSplit>,
-    /// The greatest watermark of any split.
+    /// For an unbounded source, the greatest watermark of any open split.
     pub lead: Option<Timestamp>,
     /// For an unbounded source, whether a split has produced input after it had become idle.
     pub has_left_idleness: bool,
@@ -118,7 +119,9 @@ pub(crate) fn window_micros(window: Interval) -> u64 {
     window.end.as_micros().abs_diff(window.start.as_micros())
 }
 
-/// Statistics on how far the elements of this run were behind the watermark of their own input.
+/// Statistics on how far a step's input elements were behind the watermark, since the job last
+/// started or was restored. Each element is compared with the watermark of the input that it
+/// arrived on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LatenessStats {
@@ -127,7 +130,8 @@ pub struct LatenessStats {
     /// The number of measured elements that would be too late (dropped or set aside) without an
     /// allowed lateness.
     pub late: u64,
-    /// The allowed lateness, in microseconds, that each late element needed.
+    /// A histogram of the allowed lateness, in microseconds, that would have kept each late
+    /// element.
     pub(crate) needs: Histogram,
 }
 
@@ -150,8 +154,8 @@ impl LatenessStats {
 /// A function that finds the last values with a given key in a batch.
 ///
 /// The arguments are the batch, candidate encodings of the key, and the maximum number of values.
-/// The first candidate that decodes as the key type is used. Each result is a row number and the
-/// start of the value's JSON.
+/// The first candidate that decodes as the key type is used. Each result is a row number, and a
+/// pane whose value is the first 80 bytes of the found value's JSON.
 pub type FindKey = fn(&AnyBatch, &[Encoded], usize) -> Vec<(usize, Pane<String>)>;
 
 /// The type-erased functions that inspect the data of a step with keyed input.
@@ -217,7 +221,8 @@ fn find<K: Key, V: Data>(
 }
 
 /// Returns the first 80 bytes of a value's JSON, without the quotes if the value is a short string.
-/// Serialization stops when the buffer is full, because a group can be larger than memory.
+/// Serialization stops when the buffer is full, because the value may be a key's whole group of
+/// values, which can be larger than memory.
 fn json_prefix(value: &impl Serialize) -> String {
     let mut text = std::io::Cursor::new([0; 80]);
     let is_whole = serde_json::to_writer(&mut text, value).is_ok();

@@ -31,7 +31,8 @@ pub(super) fn check_strategy(input: &CollectionInfo) -> Result<()> {
         )
         .help("restate what differs with `window_into` after the flatten"));
     }
-    // These triggers lose nothing by finishing, or are reported as invalid by another rule.
+    // A trigger is exempt from the next rule if it loses no element by finishing, or if another
+    // rule reports it as invalid.
     let exempt = match strategy.trigger {
         Trigger::Never => true,
         Trigger::Watermark { .. } => !strategy.allows_lateness(),
@@ -74,7 +75,8 @@ pub(super) fn check_strategy(input: &CollectionInfo) -> Result<()> {
 pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()> {
     let second = &input.strategy;
     let name = &first.step;
-    // The panes go into new windows by the event times that the first grouping gave them.
+    // `rewindowed` is whether the panes go into new windows by the event times that the first
+    // grouping gave them.
     let rewindowed = !input.has_assigned_windows && !second.window.is_global() && !first.retimed;
     let retracts = first.multi_pane_mode == Some(Mode::Retracting);
     refuse_if(
@@ -144,8 +146,8 @@ pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()
     )
 }
 
-/// Checks that the user has made the settings that have no safe default. `keeps_too_late` is
-/// whether the grouping has an output for the elements that arrive after their window has expired.
+/// Checks that the user has set the options that have no safe default. `keeps_too_late` is whether
+/// the grouping has an output for the elements that arrive after their window has expired.
 pub(super) fn check_required_settings(input: &CollectionInfo, keeps_too_late: bool) -> Result<()> {
     let strategy = &input.strategy;
     refuse_if(

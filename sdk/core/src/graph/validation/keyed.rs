@@ -27,8 +27,8 @@ pub(super) fn check_no_retractions(input: &CollectionInfo) -> Result<()> {
 }
 
 /// Checks the input of a step that needs event time to advance. `handles_too_late` is true if the
-/// step needs no further policy for elements beyond the allowed lateness, such as when it has one
-/// or sends them to an output.
+/// step needs no further policy for elements beyond the allowed lateness, for example because it
+/// already has a policy or sends those elements to an output.
 fn check_event_time(input: &CollectionInfo, handles_too_late: bool) -> Result<()> {
     refuse_if(
         !input.timed,
@@ -133,8 +133,9 @@ pub(super) fn check_keyed_step(
             )
             .help("set that option again with `window_into` after the flatten"));
         }
-        // In an as-of join, the second input is a lookup table. A bounded table without times is
-        // valid at every time.
+        // In an as-of join, the second input is a lookup table, and each element of the first input
+        // joins the row that was valid at the element's event time. A bounded table without times
+        // is valid at every time.
         let is_timeless_table =
             side == 1 && input.bounded && !input.timed && spec.order == Order::EventTime;
         if by_time && !is_timeless_table {
@@ -161,8 +162,8 @@ pub(super) fn check_keyed_step(
     )
 }
 
-/// Checks a step with a side input. `is_list` is whether the view keeps every element of the side
-/// input, so that none replaces another.
+/// Checks a step with a side input. `is_list` is whether the step sees the side input as a list of
+/// all its elements, so that no element replaces another.
 pub(super) fn check_side_input(is_list: bool, step: &Step) -> Result<()> {
     let [main, side] = &step.input_infos[..] else {
         return Ok(());

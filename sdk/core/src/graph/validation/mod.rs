@@ -121,7 +121,8 @@ fn check_outputs_are_read(graph: &Graph, index: usize, step: &Step) -> Result<()
     .help("send the collection to `write`, `collect` or `for_each`, or call `discard` if it is not wanted"))
 }
 
-/// Checks that a sink's files are not among the job's inputs, and would not be on the next run.
+/// Checks that a sink's files are not among the job's inputs, and would not become inputs when the
+/// job is run again.
 fn check_output_is_not_input(graph: &Graph, files: &OutputFiles) -> Result<()> {
     // `pattern` is the path or glob that a source reads.
     for step in &graph.steps {

@@ -48,7 +48,8 @@ pub(super) fn check_changes(input: &CollectionInfo) -> Result<()> {
     )
 }
 
-/// Checks that the input of `upserts` has one current element for each key and window.
+/// Checks that the input of `upserts`, which turns panes into upserts and deletes by key and
+/// window, has one current element for each key and window.
 pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
     let [
         Origin {
