@@ -49,8 +49,8 @@ pub trait Disk: Send + Sync {
     fn remove(&self, file: &Path) -> Result<()>;
 }
 
-/// Returns the advice for a failed file operation. The advice is `usual`, unless the process has
-/// run out of file descriptors, which has nothing to do with the file.
+/// Returns the help text for the error of a failed file operation. The text is `usual`, unless the
+/// process has run out of file descriptors, in which case the file itself is not the problem.
 pub fn help_for(error: &std::io::Error, usual: &'static str) -> &'static str {
     // The codes 23 and 24 are ENFILE and EMFILE on every Unix.
     match error.raw_os_error() {

@@ -72,16 +72,16 @@ impl fmt::Display for Guarantee {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Attempt {
-    /// The attempt's number, which is greater than the number of every earlier attempt on the same
-    /// checkpoints. The attempt's own checkpoints are numbered from `number + 1`.
+    /// The attempt's number, which is greater than the number of every earlier attempt that used
+    /// the same checkpoint directory. The attempt's own checkpoints are numbered from `number + 1`.
     pub number: u64,
     /// A random number that distinguishes the attempt from attempts that have the same number but
     /// use another checkpoint directory.
     pub token: u32,
     /// The id of the checkpoint that the attempt resumes from, or 0 for a fresh start.
     pub restored: u64,
-    /// Whether the job's state is stored or restored. If not, the job takes only one checkpoint,
-    /// when it ends.
+    /// Whether the job stores checkpoints or restores one. If not, the job takes only one
+    /// checkpoint, when it ends, and does not store it.
     pub is_durable: bool,
     /// Whether all of the job's sources are bounded.
     pub is_batch: bool,
@@ -92,8 +92,10 @@ pub struct Attempt {
     pub disk: Arc<dyn Disk>,
     /// The memory budget that the attempt's steps share, and the storage to which they spill.
     pub budget: Arc<MemoryBudget>,
-    /// The watermarks that downstream instances have reported to upstream instances that stopped
-    /// being idle. An upstream instance needs them before it combines ahead of the shuffle again.
+    /// The watermarks that instances after a shuffle have reported to instances before the shuffle
+    /// that were idle (had no input) and have become active. Such an instance needs these
+    /// watermarks to tell which elements are on time, before it resumes combining ahead of the
+    /// shuffle.
     pub wakeup_replies: Arc<WakeupReplies>,
     /// Whether the user accepts that output which was already published is written again.
     pub allows_duplicates: bool,
@@ -217,8 +219,8 @@ impl Attempt {
     }
 
     /// Requests an early checkpoint, which starts no sooner than a tenth of a second after the
-    /// previous one. This is for a source that gets no more input until it acknowledges, and for a
-    /// sink that buffers a lot of data.
+    /// previous checkpoint. This is for a source whose server sends no more input until the source
+    /// acknowledges the earlier input, and for a sink that buffers a lot of data.
     pub fn ask_for_checkpoint(&self) {
         self.budget.demand_checkpoint();
     }
@@ -233,7 +235,7 @@ pub struct Barrier {
     /// Whether sinks should close their unfinished output, such as open files, so that this
     /// checkpoint publishes it. This is set for a stop or a savepoint, for example.
     pub closes: bool,
-    /// Whether the job stops after this checkpoint, leaving its windows open.
+    /// Whether the job stops after this checkpoint, leaving its windows open so that it can resume.
     pub stops: bool,
 }
 

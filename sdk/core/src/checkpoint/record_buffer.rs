@@ -1,7 +1,9 @@
 //! Holds the keyed-state records of a checkpoint until they are stored.
 //!
-//! The records can be as large as the state. They are therefore cut into *chunks* of whole records,
-//! which move to a spill file when memory is short, and are stored one *segment* at a time.
+//! A *record* is an encoded change to one key's state. Together, the records can be as large as the
+//! state. They are therefore cut into *chunks* of whole records, which move to a temporary *spill
+//! file* when memory is short. The checkpoint stores the records one *segment* at a time. A segment
+//! is a sequence of consecutive chunks.
 
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ pub const SEGMENT_BYTES: usize = 8 << 20;
 /// The size at which a chunk is spilled, if memory is short.
 const SPILLED_CHUNK_BYTES: usize = 128 << 10;
 
-/// Some whole records.
+/// A sequence of whole records, in memory or in a spill file.
 enum Chunk {
     InMemory(Vec<u8>),
     Spilled {
@@ -75,7 +77,7 @@ impl RecordBuffer {
         self.chunk_bytes + self.tail.len()
     }
 
-    /// Removes all records, and keeps the memory for the next.
+    /// Removes all records, and keeps the memory of `tail` for later records.
     pub(crate) fn clear(&mut self) {
         self.chunks.clear();
         self.chunk_bytes = 0;

@@ -110,7 +110,7 @@ impl<'a> Record<'a> {
         bytes.extend_from_slice(self.body);
     }
 
-    /// Lets a restore drop the stored fields that the types no longer have.
+    /// Lets a restore drop the stored fields that the Rust types of the state no longer have.
     #[must_use]
     pub fn dropping_unknown_fields(self) -> Self {
         Self {
@@ -215,8 +215,9 @@ impl<'a> RecordWriter<'a> {
         }
     }
 
-    /// Creates a writer that verifies only one record in every `VERIFY_EVERY`. Use this for records
-    /// that reach a checkpoint only together with records that are verified.
+    /// Creates a writer that verifies only one record in every `VERIFY_EVERY`. Use this only where
+    /// the same checkpoint also gets records from a writer made with `new`, which verifies enough
+    /// to find a type that cannot be restored.
     pub(crate) fn unchecked(buffer: &'a mut RecordBuffer, table: u8) -> Self {
         Self {
             buffer,
@@ -244,7 +245,8 @@ impl<'a> RecordWriter<'a> {
     }
 
     /// Writes a record that replaces the key's windows that end at or after `from`, or all of the
-    /// key's windows if `from` is `None`. `Read` is the type as which a restore reads the content.
+    /// key's windows if `from` is `None`. `Read` is the Rust type that a restore decodes the
+    /// content into.
     #[inline]
     pub(crate) fn write<'t, K, T, Read>(
         &mut self,
@@ -278,7 +280,8 @@ impl<'a> RecordWriter<'a> {
 
         self.count += 1;
         if is_among_first || self.count.is_multiple_of(VERIFY_EVERY) {
-            // Decoding the record now finds a type that could not be restored.
+            // Decoding the record now reveals a Rust type that cannot be deserialised, which would
+            // otherwise fail only at a restore.
             let mut record = Record {
                 group: 0,
                 table: 0,

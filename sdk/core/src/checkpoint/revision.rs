@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 /// The revision of the state that a running job holds, from [`Pipeline::state_revision`].
 ///
-/// A release may change how a step derives keys or stored values from its input. State cannot be
-/// moved to other keys, so a job keeps the revision that it first started with, through all of its
-/// checkpoints, and such a step follows the rules of that revision. A restore sets the revision
-/// before any element is processed, so read it while processing, not while building the pipeline.
+/// A release of Panewise may change how a step derives keys or stored values from its input. Each
+/// such set of rules has a number, called its revision. State cannot be moved to other keys, so a
+/// job keeps the revision that it first started with, through all of its checkpoints, and the step
+/// follows the rules of that revision.
+///
+/// A restore sets the revision before any element is processed, so read the revision while
+/// processing, not while building the pipeline.
 ///
 /// [`Pipeline::state_revision`]: crate::Pipeline::state_revision
 #[derive(Clone, Debug)]

@@ -4,8 +4,9 @@
 //! step after the shuffle. As in Flink, an *idle* sender has no input, and is left out of its
 //! receivers' watermarks. A sender may combine an element before the shuffle only if the element is
 //! on time at the receiver. While a sender is idle, the receivers' watermarks can pass the sender's
-//! watermark. When the sender wakes up, it holds those watermarks back again, and each receiver
-//! replies with its current watermark. The sender resumes combining once it has every reply.
+//! watermark. When the sender has input again (*wakes up*), it holds the receivers' watermarks back
+//! again, and each receiver replies with its current watermark. The sender resumes combining once
+//! it has every reply.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -64,8 +65,8 @@ impl WakeupReplies {
         replies.greatest_watermark = replies.greatest_watermark.max(reply.watermark);
     }
 
-    /// Returns the greatest watermark among the replies to a sender, once `count` replies have
-    /// arrived.
+    /// Returns the greatest watermark among the replies to a sender, if exactly `count` replies to
+    /// that sender have arrived during the attempt.
     pub(crate) fn watermark(&self, step: usize, sender: usize, count: usize) -> Option<Timestamp> {
         let all = self.lock();
         let replies = all.get(&SenderId { step, sender })?;

@@ -1,8 +1,9 @@
 //! Lets a job's state grow larger than memory. The job's steps (transforms) share a
 //! [`MemoryBudget`], and spill the state that exceeds the budget to a [`SpillStorage`].
 //!
-//! Each step estimates how much memory its state takes. While the total, with the serialised copy
-//! that a checkpoint makes, is within the budget, nothing is spilled and no file is created.
+//! A *container* is a part of a step that holds state, such as a table or a buffer. Each container
+//! estimates how much memory it takes. While the total, with the serialised copy that a checkpoint
+//! makes, is within the budget, nothing is spilled and no file is created.
 
 mod buffer;
 pub(crate) mod sorted;
@@ -79,9 +80,10 @@ impl MemoryBudget {
         self.storage.file()
     }
 
-    /// Returns whether a container should spill the serialised copy of its state that it is making for
-    /// a checkpoint, of which `copied_bytes` are in memory. It should if the job has ever spilled, or if
-    /// such copies of all containers may not fit beside the state.
+    /// Returns whether a container should spill the serialised copy of its state that it is making
+    /// for a checkpoint. `copied_bytes` is the size of that copy so far. The result is true if the
+    /// job has ever spilled, or if the state plus such a copy for every container may exceed the
+    /// limit.
     #[inline]
     pub(crate) fn must_spill_copy(&self, copied_bytes: usize) -> bool {
         let used = self.used.load(Relaxed);
@@ -146,7 +148,8 @@ impl MemoryMeter {
     }
 
     /// Returns whether this container should spill, which it should if the job is over its budget.
-    /// A small container need not spill, because that would be slow and free little memory.
+    /// A container with at most a quarter of its equal share of the budget need not spill, because
+    /// that would be slow and free little memory.
     pub(crate) fn is_over(&self) -> bool {
         self.bytes > self.share() / 4 && self.budget.used.load(Relaxed) > self.budget.limit
     }

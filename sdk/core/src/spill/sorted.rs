@@ -209,8 +209,8 @@ impl Scan {
     }
 }
 
-/// Visits the entries of several scans in the order of their sort keys, until `visit` returns
-/// false.
+/// Calls `visit` with the entries of several scans, in the order of their sort keys, until `visit`
+/// returns false.
 pub(crate) fn merge(
     mut scans: Vec<Scan>,
     mut visit: impl FnMut(Entry<'_>) -> Result<bool>,

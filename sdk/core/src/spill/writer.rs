@@ -74,7 +74,9 @@ impl SpillWriter {
         let mut values = values.into_iter().peekable();
         let mut block = vec![0; HEADER_BYTES];
         let mut end = start;
-        // A merge holds one block of each sequence in memory.
+        // Code that merges sorted sequences holds one block of each in memory, so a block is a
+        // small fraction of `share`, the part of the memory budget that one table or buffer can
+        // expect.
         let block_bytes = (self.budget.share() / 128).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
         while let Some(value) = values.next() {
             codec::append(&mut block, &value)?;

@@ -2,10 +2,10 @@
 //! memory to disk.
 //!
 //! A cold key is never changed on disk, and is *taken* back into memory at most once, so cold keys
-//! are kept in a small log-structured merge tree without tombstones. Each eviction writes a *run*,
-//! and each key in the run gets a serial number. Taking a key back into memory writes nothing: it
-//! clears the serial number's bit in memory, and the next merge of runs leaves the key's entries
-//! out.
+//! are kept in a small log-structured merge tree without tombstones. Each eviction writes a *run*
+//! (an immutable sorted file), and each key in the run gets a serial number. Taking a key back into
+//! memory writes nothing: it removes the key's serial number from an in-memory set, and the next
+//! merge of runs leaves the key's entries out.
 //!
 //! A run is one file with three [`SortedSection`]s:
 //!
@@ -259,7 +259,8 @@ impl WriteBuffer {
     }
 }
 
-/// The key that is due first in one run. The derived order is by due time, and then by age.
+/// The key that is due first in one run. The derived order is by due time, and then by order of
+/// eviction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct DueKey {
     due: Timestamp,
@@ -315,7 +316,8 @@ impl ColdKeys {
         let serial = self.live.issue();
         let WriteBuffer { bytes, sections } = &mut self.buffer;
 
-        // The hash is the payload in the two time sections, and the rest is the `Payload`.
+        // Of the bytes appended here, the hash is the payload of the key's entries in the two time
+        // sections. The bytes after the hash are the `Payload` of its entry in `RECORDS`.
         let start = bytes.len();
         let after_hash = start + size_of_val(&hash);
         let header = [
@@ -380,8 +382,9 @@ impl ColdKeys {
         })
     }
 
-    /// Finds the oldest run that the later runs outweigh by [`MERGE_SIZE_RATIO`], and merges that
-    /// run with all the later runs. The merge drops the keys that have been taken.
+    /// Finds the oldest run whose later runs are together at least [`MERGE_SIZE_RATIO`] times its
+    /// size, and merges that run with all the later runs. The merge drops the keys that have been
+    /// taken.
     fn compact(&mut self) -> Result<()> {
         let mut later_bytes = 0;
         let mut first_to_merge = None;
@@ -480,7 +483,7 @@ impl ColdKeys {
         Ok(Some(taken.ok_or_else(damaged)?))
     }
 
-    /// Takes any key, and drops the runs that are used up.
+    /// Takes any key, and drops the runs that have no live key left.
     fn take_any(&mut self) -> Result<Option<TakenKey>> {
         while let Some(run) = self.runs.last_mut() {
             if let Some(entry) = run.first_live(RECORDS, &self.live)? {
@@ -498,7 +501,8 @@ impl ColdKeys {
         from_hash: u64,
         mut wants_more: impl FnMut(&[u8]) -> Result<bool>,
     ) -> Result<Option<u64>> {
-        // A visit resumes at a hash, so it must finish all the keys that share the last hash.
+        // The next call resumes at a hash, so this call must finish all the keys that share its
+        // last hash.
         let mut last_hash = None;
         let mut resume_hash = None;
         merge(scans(&self.runs, RECORDS, from_hash)?, |entry| {

@@ -1,8 +1,10 @@
 //! The state of the keyed operator, with one *entry* for each key and window. That operator runs
-//! user state and timers, joins, event patterns and count windows.
+//! the steps that keep state by key and are not groupings: user code with state and timers, joins,
+//! event-sequence patterns (as in Flink's CEP) and count windows.
 //!
-//! An entry has a small head, a sorted map of rows, and a queue of waiting elements. A checkpoint
-//! stores the head and a *patch*: only the rows that have changed.
+//! An entry has a *head* (the small part of its state), a sorted map of *rows* (the part that may
+//! be large), and a queue of elements that wait to be processed. A checkpoint stores the head and a
+//! *patch*: only the rows that have changed.
 //!
 //! A *slot* is an entry's position in the in-memory hash table. A *cold* entry has been evicted to
 //! disk. A window that ends at or before the *floor* has expired.
@@ -121,8 +123,9 @@ pub(crate) type Entries<K, E> = Store<(K, Interval), E>;
 impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, W: Data>
     Entries<K, Entry<H, P, R, W>>
 {
-    /// Looks up many entries, and prefetches them with their rows. `read_head` must read the parts
-    /// of a head that are to be prefetched, and may return any number that depends on them.
+    /// Looks up many entries, and prefetches them with their rows. `read_head` must read the fields
+    /// of a head that should be loaded into the CPU cache, and return any number computed from
+    /// those fields, so that the compiler cannot remove the reads.
     pub(crate) fn look_up_all<'k>(
         &self,
         keys: impl Iterator<Item = &'k (K, Interval)> + Clone,
@@ -145,8 +148,9 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
     }
 
     /// Returns the slot of an entry, and adds the entry if it is new, or reads it back from disk if
-    /// it is cold. If the entry was cold, also returns the due times and watermark hold that were
-    /// recorded when the entry was evicted.
+    /// it is cold. If the entry was cold, also returns what was recorded when the entry was
+    /// evicted: its watermark hold, and the event time and processing time at which it must next be
+    /// processed.
     #[inline]
     pub(crate) fn slot(&mut self, key: (K, Interval)) -> Result<(Slot, Option<ColdKeyInfo>)> {
         let lookup = self.table.look_up(&key);
@@ -167,7 +171,7 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         self.table.get(slot)
     }
 
-    /// Returns an entry for a change that checkpoints do not store.
+    /// Returns an entry mutably, without marking it as changed for the next checkpoint.
     #[allow(clippy::type_complexity)]
     pub(crate) fn get_mut(
         &mut self,
@@ -176,14 +180,14 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         self.table.get_mut(slot)
     }
 
-    /// Returns an entry for a change, and records that the next checkpoint must write the entry.
+    /// Returns an entry mutably, and records that the next checkpoint must write the entry.
     #[allow(clippy::type_complexity)]
     pub(crate) fn change(
         &mut self,
         slot: Slot,
     ) -> Option<(&(K, Interval), &mut Entry<H, P, R, W>)> {
-        // The time names the first changed window of a key. An entry has only one window, so
-        // `write` ignores the time's value.
+        // The time argument is the end of a key's earliest changed window. An entry has only one
+        // window, so `write` ignores the time's value.
         self.note_change(slot, Timestamp::MAX);
         self.table.get_mut(slot)
     }
@@ -195,11 +199,12 @@ impl<K: Key, H: Default + Serialize + DeserializeOwned, P: Data + Ord, R: Data, 
         self.table.remove(slot);
     }
 
-    /// Applies a record during a restore. Call [`Self::restored`] after the last record.
+    /// Applies a record during a restore. Call `Store::finish_restore` after the last record.
     pub(crate) fn load_entry(&mut self, mut record: Record<'_>) -> Result<()> {
         let (key, _) = record.checked_key::<K>()?;
         let window = record.peek_window()?;
-        // An entry ignores the first time, `from`. The second time is a floor that skips no window.
+        // The last two arguments are `from`, which an entry ignores, and a floor at which no window
+        // has expired.
         self.load((key, window), record, Timestamp::MIN, Timestamp::MIN)
     }
 }

@@ -1,10 +1,11 @@
 //! Tracks the changes to a table, and writes them to incremental checkpoints.
 //!
 //! The records of successive snapshots form the table's *log*. For each changed key, a snapshot
-//! holds the windows from the first changed window on. A snapshot also rewrites a few unchanged
-//! keys in full, continuing where the previous snapshot stopped. One pass over the whole table is a
-//! *round*. When a round is complete, the records from before the round are no longer needed. So
-//! each checkpoint compacts the log a little, and no pause is long unless much has changed.
+//! holds the key's earliest changed window and all its later windows. A snapshot also rewrites a
+//! few unchanged keys in full, continuing where the previous snapshot stopped. One pass over the
+//! whole table is a *round*. When a round is complete, the records from before the round are no
+//! longer needed. So each checkpoint compacts the log a little, and a snapshot pauses processing
+//! for long only if much has changed.
 //!
 //! A *table* maps keys to their state, and a *slot* is a key's position in the table. A *cold* key
 //! has been evicted from memory to disk, and has no slot. A *snapshot* is the table's contribution
@@ -23,17 +24,19 @@ use crate::spill::MemoryBudget;
 use crate::time::Timestamp;
 
 /// The approximate maximum ratio of the log's size to the state's size. The bound holds because a
-/// snapshot rewrites as many bytes as have changed.
+/// snapshot rewrites as many bytes of unchanged keys as it writes for changed keys.
 pub(super) const MAX_LOG_RATIO: usize = 4;
-/// The assumed size of an element. However little has changed, a snapshot's quota is at least this
-/// size times the job's batch size (the number of elements that move between operators as a unit).
+/// The assumed size of an element in bytes. However little has changed, a snapshot's quota is at
+/// least this size times the job's batch size (the number of elements that move between operators
+/// as a unit).
 const ELEMENT_BYTES: usize = 16;
 /// The most snapshots that a round may take.
 const MAX_ROUND_SNAPSHOTS: usize = 128;
-/// The number of removals that the journal remembers even if the table has fewer keys.
+/// The journal remembers as many removals as the table has keys, but at least this many. Beyond
+/// that number, the next snapshot writes every key instead.
 const MIN_REMEMBERED_REMOVALS: usize = 4096;
-/// The size of evicted keys' records below which no early checkpoint is requested, however small the
-/// memory budget is.
+/// The journal requests an early checkpoint when the records of evicted keys exceed both the memory
+/// budget and this size.
 const MIN_EVICTED_BYTES_FOR_CHECKPOINT: usize = 16 << 20;
 
 /// The state that a table holds for one key, which can be written to and read from checkpoint
@@ -125,8 +128,8 @@ pub(super) struct Journal<K> {
     /// The bytes that were rewritten beyond a snapshot's quota, as happens for one large key. Later
     /// snapshots rewrite that much less.
     debt: usize,
-    /// The minimum quota of a snapshot. The minimum pays off `debt` within a bounded number of
-    /// snapshots, so that the round finishes and the log spans a bounded number of checkpoint
+    /// The minimum quota of a snapshot. This minimum reduces `debt` to zero within a bounded number
+    /// of snapshots, so that the round finishes and the log spans a bounded number of checkpoint
     /// files.
     min_quota: usize,
 }
@@ -185,11 +188,11 @@ impl<K> Journal<K> {
         }
     }
 
-    /// Writes the removals so far to the records that may be spilled under `budget`. Call this before
-    /// keys are evicted.
+    /// Encodes the pending removals as records in `evicted`, which spills to disk when `budget` is
+    /// short of memory. Call this before keys are evicted.
     ///
-    /// A key adds a record each time that it is evicted, so once those records are large, this method
-    /// requests an early checkpoint, which takes them.
+    /// Each eviction of a key adds a record to `evicted`, and only a snapshot empties it. So once
+    /// `evicted` is large, this method requests an early checkpoint.
     pub(super) fn spill_removals<V: KeyState<K>>(
         &mut self,
         table: u8,
@@ -221,8 +224,9 @@ impl<K> Journal<K> {
         self.is_stale = true;
     }
 
-    /// Forgets all changes and slots, and makes the next snapshot write every key instead. That
-    /// snapshot takes long, so this is only for tables without cold keys.
+    /// Forgets all changes and slots, and makes the next snapshot write every key instead. Call
+    /// this only for a table without cold keys, because that snapshot would take too long if it had
+    /// to read them from disk.
     pub(super) fn start_over(&mut self) {
         *self = Self {
             starts_over: true,
@@ -262,7 +266,8 @@ impl<K: Hash + Eq> Journal<K> {
             self.is_stale = true;
         }
 
-        // The quota pays off the debt first, and the rest of the quota is spent on the round.
+        // What earlier snapshots rewrote beyond their quotas (`debt`) is deducted from the quota
+        // first. The rest of the quota is spent on the round.
         let quota = changed_bytes
             .max(batch_size * ELEMENT_BYTES)
             .max(self.min_quota);

@@ -2,8 +2,8 @@
 //!
 //! A [`Store`] combines a hash table of the keys in memory, a journal of changes for checkpoints,
 //! and the *cold* keys that have been evicted to disk. Groupings (steps that group by key and
-//! window) use a store through [`Windowed`], and the keyed operator (which runs user state, joins
-//! and event patterns) uses one through [`Entries`].
+//! window) use a store through [`Windowed`], and the keyed operator (which runs user code with
+//! state and timers, joins, and event-sequence patterns) uses a store through [`Entries`].
 
 mod cold;
 mod entries;

@@ -138,8 +138,8 @@ impl<P: Ord + Clone, V> Rows<P, V> {
         self.0 = None;
     }
 
-    /// Reads the first and last rows, to prefetch them into the CPU cache. The returned number has no
-    /// meaning, and only keeps the compiler from removing the reads.
+    /// Reads the first and last rows, to prefetch them into the CPU cache. The returned number has
+    /// no meaning, and only keeps the compiler from removing the reads.
     #[inline]
     pub(super) fn prefetch(&self) -> i64 {
         i64::from(self.first().map(|(path, _)| path) < self.last().map(|(path, _)| path))

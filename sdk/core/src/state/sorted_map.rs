@@ -1,7 +1,9 @@
 //! An ordered map that is compact when it is small, and fast when it is used as a queue.
 //!
-//! Most keys of a pipeline have few rows of state, and a B-tree's smallest node has room for eleven.
-//! Keys with many rows usually add them at the back and remove them at the front.
+//! The map holds the rows of state of one key of a pipeline. Most such maps have few entries, while
+//! a B-tree's smallest node has room for eleven. Maps with many entries usually gain them at the
+//! back and lose them at the front. So a map starts as a sorted deque, and becomes a B-tree only
+//! when a change is too far from both ends.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
@@ -104,7 +106,7 @@ impl<K: Ord, V> SortedMap<K, V> {
         match search(deque, &key) {
             Ok(position) => Some(std::mem::replace(&mut deque[position].1, value)),
             Err(position) if is_near_an_end(deque, position) => {
-                // The deque's own growth would start at four entries.
+                // Left to itself, an empty `VecDeque` would allocate room for four entries.
                 if deque.len() == deque.capacity() {
                     deque.reserve_exact(deque.len().max(1));
                 }

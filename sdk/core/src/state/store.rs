@@ -6,10 +6,10 @@
 //! *owner*, the operator that uses the store, decides when keys may be evicted, because eviction
 //! invalidates their slots.
 //!
-//! A cold key's `ColdKeyInfo` holds its watermark hold and the times at which the key is *due*,
-//! which means that the owner must process it. The *log* is the sequence of records that successive
-//! checkpoints have written. The journal compacts the log in *rounds*, each of which rewrites every
-//! key once, over several checkpoints.
+//! A cold key's `ColdKeyInfo` has its watermark hold, and the event time and processing time at
+//! which the key is *due*, which means that the owner must process the key. The *log* is the
+//! sequence of records that successive checkpoints have written. The journal compacts the log in
+//! *rounds*, each of which rewrites every key once, over several checkpoints.
 
 use std::sync::Arc;
 
@@ -33,10 +33,10 @@ const KEY_OVERHEAD_BYTES: usize = 80;
 const MAX_CHANGES_PER_ESTIMATE: usize = 1 << 14;
 /// The number of keys whose size is measured (*weighed*) for one estimate.
 const SAMPLE_SIZE: usize = 64;
-/// The due processing time that marks a key that was evicted during a restore, before the store's
-/// owner had seen the key.
+/// A special value of a cold key's due processing time. It marks a key that was evicted during a
+/// restore, and that `finish_restore` has yet to pass to the store's owner.
 const UNSEEN: Timestamp = Timestamp::MIN;
-/// The earliest due processing time of any other cold key.
+/// The earliest due processing time that a cold key may have if it is not marked `UNSEEN`.
 const EARLIEST_SEEN: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
 /// The settings that connect a store to its job's checkpoints and memory budget.
@@ -80,7 +80,8 @@ pub(crate) struct Store<K, V> {
     meter: MemoryMeter,
     /// The number of changes since the last estimate of the memory.
     recent_changes: usize,
-    /// The number of changes before the last estimate, which seeds the choice of the keys to weigh.
+    /// The total number of changes before the last estimate. It is used only as a seed, to choose
+    /// the keys to weigh.
     earlier_changes: usize,
     /// The number of recent changes above which the next estimate is due.
     check_after: usize,
@@ -162,8 +163,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// Records that a key is about to lose a window that has not expired.
     pub(super) fn note_removal(&mut self, slot: Slot, end: Timestamp) {
         // The journal starts over, and writes every key, once it has more removals than
-        // `key_count`. It must not do so while there are cold keys, so the count is then
-        // unreachable.
+        // `key_count`. The journal must not start over while there are cold keys, so it then gets a
+        // count that the removals can never exceed.
         let key_count = if self.has_cold() {
             usize::MAX
         } else {
@@ -201,12 +202,14 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         Record::each(&taken.record, KeyGroups::ALL, |record| {
             let mut record = record.dropping_unknown_fields();
             record.key::<serde::de::IgnoredAny>()?;
-            // The two times mean that the record replaces all windows, and that none has expired.
+            // The two `Timestamp::MIN` arguments mean that the record replaces all windows, and
+            // that none has expired.
             state.read(&mut record, Timestamp::MIN, Timestamp::MIN)?;
             Ok(())
         })?;
-        // The journal's current round may have passed the new slot without having reached the cold
-        // key, so the next snapshot must write the key's whole state.
+        // The journal's current round may miss this key, if the round had not yet rewritten it as a
+        // cold key and does not come to its new slot. So the next checkpoint must write the key's
+        // whole state.
         state.mark_all_changed();
         let slot = self.table.insert(self.table.look_up(&key), key, state);
         self.note_change(slot, Timestamp::MIN);
@@ -221,7 +224,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         time: Timestamp,
     ) -> Result<Vec<(Slot, ColdKeyInfo)>> {
         let mut thawed = Vec::new();
-        // One call thaws about an eighth of the store's equal share of the memory budget.
+        // `share` is the memory budget divided equally among the job's tables and buffers. One call
+        // thaws at most about an eighth of that many bytes.
         let mut bytes_left = self.meter.share() / 8 + 1;
         while bytes_left > 0
             && thawed.len() < LOOK_AHEAD
@@ -258,8 +262,8 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         (self.table.len() + cold_keys, self.estimate_bytes())
     }
 
-    /// Estimates the store's memory, and evicts half of it if the job is over its budget. Returns
-    /// whether keys were evicted.
+    /// Estimates the store's memory, and if the job is over its budget, evicts keys until half of
+    /// that memory is free. Returns whether keys were evicted.
     ///
     /// `release` is called for each evicted key. It must drop the owner's references to the key's
     /// slot, and return the key's due times and watermark hold.
@@ -380,8 +384,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         from: Timestamp,
         floor: Timestamp,
     ) -> Result<()> {
-        // A lenient restore drops the stored fields that the types no longer have. The log must
-        // then be rewritten without those fields, or the next restore would fail on them.
+        // A lenient restore drops the stored fields that the Rust types of the state no longer
+        // have. The log must then be rewritten without those fields, or the next restore would fail
+        // on them.
         if record.is_lenient {
             self.rewrite_all_at_next_checkpoint();
         }
@@ -421,16 +426,18 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         Ok(())
     }
 
-    /// Finishes a restore by showing each key to the store's owner once. `store` returns the store
-    /// from `owner`. `show` receives the keys in groups, and may evict them.
+    /// Finishes a restore by passing each key's slot to the store's owner once, so that the owner
+    /// can set the key's timers and watermark hold. `store` returns the store from `owner`. `show`
+    /// is called with several slots at a time, and may evict their keys.
     pub(crate) fn finish_restore<O>(
         owner: &mut O,
         store: fn(&mut O) -> &mut Self,
         mut show: impl FnMut(&mut O, &[Slot]) -> Result<()>,
     ) -> Result<()> {
         let journal = store(owner).journal.take();
-        // The number of keys and their parts (windows or rows), for comparison with the number that
-        // was loaded.
+        // `live` counts the restored keys and their parts (windows or rows). Comparing it with
+        // `loaded`, which also counts the records that were superseded, shows how much of the log
+        // is obsolete.
         let mut live = 0;
         let mut slots: Vec<_> = store(owner).table.slots().collect();
         loop {
@@ -452,7 +459,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         let store = store(owner);
         store.journal = journal;
         // A job that restarts often never completes a round of rewriting, so its log would only
-        // grow.
+        // grow. If most of the log is obsolete, the next checkpoint therefore writes every key.
         if store.loaded > live * MAX_LOG_RATIO && !store.has_cold() {
             store.rewrite_all_at_next_checkpoint();
         }

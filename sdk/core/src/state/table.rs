@@ -13,7 +13,8 @@ use std::hint::black_box;
 
 use foldhash::fast::RandomState;
 
-/// The number of buckets from which the table outgrows the CPU cache, so that prefetching pays.
+/// The number of buckets at which the table outgrows the CPU cache, so that prefetching is
+/// worthwhile.
 const MIN_BUCKETS_TO_PREFETCH: usize = 1 << 13;
 
 /// The number of slots below which a table does not shrink, because the table is likely to fill
@@ -37,7 +38,7 @@ impl Slot {
 }
 
 /// A key's hash and slot. A lookup is the result of searching for a key ahead of its use, and stays
-/// valid until any key is removed. The buckets of the index have the same type.
+/// valid until any key is removed. The buckets of the index are also stored as `Lookup`s.
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup {
     hash: u32,
@@ -140,8 +141,8 @@ impl<K: Hash + Eq, V> Table<K, V> {
         }
     }
 
-    /// Prefetches entries into the CPU cache. The slot [`NO_SLOT`] reads the last entry, which
-    /// avoids a branch.
+    /// Prefetches entries into the CPU cache. For [`NO_SLOT`], the last entry is read instead,
+    /// which avoids a branch.
     fn prefetch_entries(&self, slots: impl Iterator<Item = Slot>) {
         let Some(last) = self.entries.len().checked_sub(1) else {
             return;

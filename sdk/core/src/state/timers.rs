@@ -18,8 +18,8 @@ const DIGIT_BITS: usize = 6;
 /// The number of digits in a time.
 const LEVELS: usize = 64_usize.div_ceil(DIGIT_BITS);
 
-/// The most timers that [`Timers::advance_partly`] takes from one bucket, unless they have equal
-/// times. A fuller bucket is first divided among the lower levels.
+/// The most timers that [`Timers::advance_partly`] takes from one bucket, unless the timers all
+/// have the same time. A fuller bucket is first divided among the lower levels.
 const MAX_TIMERS_AT_ONCE: usize = 1024;
 
 /// A timer in a bucket.
@@ -116,15 +116,15 @@ impl<T> Timers<T> {
         bucket.iter().map(|timer| time_of(timer.at)).min()
     }
 
-    /// Returns a time that is after the current time and no later than any timer, or `None` if there
-    /// is no timer. Unlike [`Self::earliest`], this method reads no timer.
+    /// Returns a time that is after the current time and no later than any timer, or `None` if
+    /// there is no timer. Unlike [`Self::earliest`], this method reads no timer.
     pub(crate) fn lower_bound(&self) -> Option<Timestamp> {
         self.first_bucket()
             .map(|(_, ticks)| time_of(*ticks.start()))
     }
 
-    /// Advances the current time towards `limit`, but stops early once some hundreds of timers have
-    /// become due. Passes those timers to `take` as [`Self::advance`] does.
+    /// Advances the current time towards `limit`, but stops early once at least `LOOK_AHEAD` timers
+    /// have become due. Passes those timers to `take` as [`Self::advance`] does.
     pub(crate) fn advance_partly(&mut self, limit: Timestamp, mut take: impl FnMut(Timestamp, T)) {
         let mut taken = 0;
         while taken < LOOK_AHEAD
@@ -159,8 +159,9 @@ impl<T> Timers<T> {
         let top = self.level_of(to);
         self.now = to;
         for level in 0..=top {
-            // The new time reaches every bucket below the top level, and the buckets up to its own
-            // digit on the top level.
+            // `top` is the highest level at which the old and new times differ. The new time
+            // reaches every bucket below that level, and on that level, the buckets up to the new
+            // time's digit.
             let reached = if level < top {
                 u64::MAX
             } else {

@@ -1,10 +1,10 @@
 //! The state of a grouping (such as `group_by_key` or a combine), by key and window, with an
 //! event-time timer for each key.
 //!
-//! Each key has a *wake time*. When the watermark reaches a key's wake time, the key is *due*, and
-//! the *owner* (the grouping's operator) *visits* the key to fire or expire its windows. The owner
-//! calls [`Windowed::advance`], and then alternates [`Windowed::current_due_key`] and
-//! [`Windowed::set_timer`] until no key is due.
+//! Each key has a *wake time*, which is the time of its timer. When the watermark reaches a key's
+//! wake time, the key is *due*, and the *owner* (the grouping's operator) *visits* the key to fire
+//! or expire its windows. The owner calls [`Windowed::advance`], and then alternates
+//! [`Windowed::current_due_key`] and [`Windowed::set_timer`] until no key is due.
 //!
 //! A *slot* is a key's position in the in-memory hash table. A *cold* key has been evicted to disk,
 //! and *thawing* moves it back into memory. A checkpoint *record* replaces a key's windows that end
@@ -29,8 +29,8 @@ use crate::time::{Timestamp, least};
 /// The number of a key's windows whose size is measured to estimate the key's memory.
 const WEIGHED_WINDOWS: usize = 8;
 
-/// Data that the owner derives from a key's windows. It is not stored, and is dropped when the key
-/// is evicted.
+/// Data that the owner derives from a key's windows. Checkpoints do not store the data, and it is
+/// dropped when the key is evicted.
 pub(crate) trait KeyCache: Default {
     /// Returns whether the cache holds data. That data is assumed to be as large as the windows.
     fn is_filled(&self) -> bool;
@@ -51,9 +51,9 @@ impl<T> KeyCache for Option<T> {
 /// The state of one key.
 pub(crate) struct KeyWindows<T, X> {
     pub(crate) windows: WindowMap<T>,
-    /// The watermark before which none of the key's windows needs a visit. When a session window
-    /// grows, the wake time is not moved later. That costs one needless visit instead of a new
-    /// timer for each element.
+    /// The key's wake time: a watermark before which none of the key's windows needs a visit. When
+    /// a session window grows, the wake time is not moved later. Leaving it costs one needless
+    /// visit, whereas moving it would cost a new timer for each element.
     pub(crate) timer: Timestamp,
     pub(crate) cache: X,
 }
@@ -98,7 +98,8 @@ impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> KeyState<K> for KeyWi
         } else {
             0
         };
-        // `Self` includes room for one inline window, which `window_bytes` also counts.
+        // `Self` includes room for one inline window, which `window_bytes` also counts, so that
+        // room is subtracted.
         size_of::<Self>() - size_of::<(Interval, T)>() + window_bytes + cache_bytes
     }
 
