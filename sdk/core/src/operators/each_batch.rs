@@ -7,8 +7,9 @@ use crate::graph::StepBody;
 use crate::graph::operator::{Context, Flow, Operator};
 use crate::model::batch::AnyBatch;
 
-/// An operator that applies a function to each batch. The function is type-erased, so a binary
-/// contains only one copy of this operator's code.
+/// An operator that applies a function to each batch (a group of elements that moves between
+/// operators as a unit). The function is type-erased, so a binary contains only one copy of this
+/// operator's code.
 #[derive(Clone)]
 pub(crate) struct EachBatch(Arc<dyn Fn(AnyBatch) -> Result<AnyBatch> + Send + Sync>);
 
@@ -19,8 +20,8 @@ impl EachBatch {
         Self(Arc::new(function))
     }
 
-    /// Returns the body of a step that runs this operator fused with the step before it, without a
-    /// shuffle.
+    /// Returns a `StepBody` (the description of how a step runs) for a step that runs this operator
+    /// on the same thread as the previous step, without a shuffle.
     pub(crate) fn into_body(self) -> StepBody {
         StepBody::Fused(Arc::new(move |_| Ok(Box::new(self.clone()))))
     }

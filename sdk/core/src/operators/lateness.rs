@@ -9,8 +9,8 @@ use crate::model::batch::{Columns, ControlMessage};
 use crate::model::window::{Interval, WindowFn};
 use crate::time::Timestamp;
 
-/// A collector of [`LatenessStats`]. It runs before the shuffle, where it sees every watermark. The
-/// shuffle drops those that cannot affect the output.
+/// A collector of [`LatenessStats`]. It runs before the shuffle, where it sees every watermark.
+/// After the shuffle, the watermarks that cannot affect the output may have been dropped.
 pub(crate) struct LatenessTracker {
     /// The window function, if lateness is measured from the end of an element's window. Otherwise
     /// it is measured from the element's own time.

@@ -1,9 +1,10 @@
 //! Produces the control messages with which a stateful operator tells later steps how far it has
 //! come: its output watermark, processing time and idleness.
 //!
-//! A *control message* travels between a batch's elements. An *idle* sender does not hold back the
-//! watermarks of later steps. The sources have *caught up* when they have emitted all the input
-//! that existed when they were opened. `clock` means processing time.
+//! A *control message* travels between a batch's elements. An operator is *idle* if it has told
+//! later steps that it has no input. It then does not hold back the watermarks of later steps. The
+//! sources have *caught up* when they have emitted all the input that existed when they were
+//! opened. `clock` means processing time.
 
 use std::time::Duration;
 
@@ -42,7 +43,8 @@ struct WaitNotice {
     due: Timestamp,
 }
 
-/// The time for which a step waits before its first notice, if a short wait is normal.
+/// The time for which an operator waits before its first notice, for every reason but
+/// `IDLE_NOTICE`. A shorter wait is normal.
 const FIRST_NOTICE_DELAY: Duration = Duration::from_secs(10);
 /// The time between repeats of a notice.
 const NOTICE_INTERVAL: Duration = Duration::from_secs(60);
@@ -131,8 +133,8 @@ impl OutputProgress {
     /// that comes from the input.
     ///
     /// `holds` is whether the operator has state that waits for a later watermark. Such an operator
-    /// never becomes idle, because later steps would then advance, and its output would be too late
-    /// for them.
+    /// never becomes idle, because the watermarks of later steps would then advance without it, and
+    /// its output could arrive after their windows had expired.
     pub(crate) fn control_messages(
         &mut self,
         watermark: Timestamp,

@@ -1,4 +1,6 @@
-//! The routers that spread batches over the instances of the next stage, regardless of keys.
+//! The routers that spread batches over the instances of the next stage, regardless of keys. A
+//! *batch* is a group of elements that moves as a unit, and a *stage* is a chain of operators
+//! between two shuffles.
 //!
 //! A *router* is the operator on the sending side of a shuffle. It has one output for each
 //! receiving instance. A step's *body* holds the factories of its operators.
@@ -19,7 +21,8 @@ struct RoundRobinRouter<T> {
     /// The receiver of the next batch's first part. It rotates, so that small batches are spread
     /// too.
     next: usize,
-    /// Whether everything goes to one receiver, so that no pane overtakes another of its window.
+    /// Whether everything goes to one receiver, so that the elements stay in order. A pane, for
+    /// example, must not overtake an earlier pane of the same window.
     keeps_order: bool,
     elements: PhantomData<fn(T)>,
 }
@@ -30,8 +33,9 @@ impl<T: Element> Operator for RoundRobinRouter<T> {
             values,
             mut columns,
         } = batch.typed::<T>()?;
-        // `Settled` marks the end of an upstream firing (a pane and its retractions). It is
-        // dropped, because the firing may be divided among the receivers.
+        // The `Settled` message marks the end of an upstream firing: a new pane, with the
+        // retractions that cancel the panes it replaces. The message is dropped, because the firing
+        // may be divided among the receivers.
         columns
             .control_messages
             .retain(|&(_, message)| message != ControlMessage::Settled);
@@ -85,8 +89,9 @@ pub(crate) fn routed_by(router: OperatorFactory, batch_codec: Option<BatchCodec>
     }
 }
 
-/// Returns the body of a round-robin reshuffle, which keeps the order of the elements if that
-/// matters.
+/// Returns the body of a round-robin reshuffle, which sends everything to one receiver if the order
+/// of the elements matters: if a window can have several panes, or a later step depends on the
+/// order of arrival.
 pub(crate) fn body<T: Element>(batch_codec: Option<BatchCodec>) -> StepBody {
     routed_by(
         Arc::new(|setup| {

@@ -1,9 +1,10 @@
 //! Handles too-late elements for groupings, which group or combine by key and window, and for keyed
 //! steps, which run a function with state and timers for each key.
 //!
-//! An element is *too late* if it arrives after the allowed lateness has passed. The operator
-//! decides that. The code here counts the element, records it for the test kit, and then drops it,
-//! fails the job, or sends it to the step's too-late output.
+//! An element is *too late* if it arrives after the allowed lateness has passed. The step's
+//! operator decides whether an element is too late. The code here counts the element, records it if
+//! a test has asked for the too-late elements, and then drops it, fails the job, or sends it to the
+//! step's too-late output.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -31,7 +32,8 @@ pub(super) struct TooLateHandler<T> {
     /// The next batch of the too-late output. The operator adds control messages, such as
     /// watermarks, and emits it.
     pub(super) output: Batch<Pane<T>>,
-    /// The position that the operator has reached in a test's scripted input.
+    /// The number of the event that the operator has reached in a test's scripted input, such as a
+    /// `TestStream`.
     pub(super) script_step: usize,
     /// Whether an error names the element's window.
     names_window: bool,
@@ -91,7 +93,8 @@ impl<T: Data> TooLateHandler<T> {
         Ok(())
     }
 
-    /// Adds the element to the test kit's list, if a test has asked for that list.
+    /// Adds the element to the list of too-late elements that the test utilities report, if a test
+    /// has asked for that list.
     fn record_for_test_kit(&self, late: &TooLateElement<'_, T>) -> Result<()> {
         if let Some(list) = self.counters.dropped_elements.get()
             && let Ok(mut list) = list.lock()

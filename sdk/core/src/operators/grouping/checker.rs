@@ -1,10 +1,11 @@
 //! The checks that the `direct` runner makes on a grouping's keys, values and combiner.
 //!
-//! These checks find, on one thread, bugs that would otherwise show only with several workers or
-//! with checkpoints.
+//! These checks find, on one thread, bugs that would otherwise show only with several parallel
+//! instances or with checkpoints.
 //!
 //! The `direct` runner is the single-threaded runner for tests. A *grouping* groups or combines by
-//! key and window. A *key group* is a hash bucket of encoded keys, which decides a key's worker.
+//! key and window. A *key group* is a hash bucket of encoded keys, which decides the parallel
+//! instance (*worker*) that processes a key.
 
 use std::any::type_name;
 use std::collections::VecDeque;
@@ -15,7 +16,7 @@ use crate::element::{Data, Key};
 use crate::error::{Error, Result};
 use crate::model::combine::{CombineFn, check_laws};
 
-/// The number of recent keys that are sampled at a time.
+/// The most keys that have a sample at one time. A new key displaces the oldest sample.
 const MAX_SAMPLED_KEYS: usize = 32;
 /// The number of values of one key that make a full sample.
 const VALUES_PER_SAMPLE: usize = 6;

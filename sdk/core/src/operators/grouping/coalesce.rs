@@ -1,10 +1,11 @@
-//! The watermark coalescing fast path: drops the control messages that cannot affect a grouping's
-//! output, before they are shuffled.
+//! The watermark coalescing optimisation: drops the control messages that cannot affect a
+//! grouping's output, before they are shuffled.
 //!
 //! A *grouping* groups or combines by key and window, and a *router* is its operator before the
 //! shuffle. A *control message* is an event between a batch's elements, such as a watermark or an
-//! advance of processing time (`Clock`). A *test-script step* is one event of a test's scripted
-//! input.
+//! advance of processing time (`Clock`). A *sender* is one router instance. An *idle* sender has no
+//! input, and the instance after the shuffle can advance its watermark without that sender. A
+//! *test-script step* is one event of a test's scripted input.
 
 use std::time::Duration;
 
@@ -20,8 +21,8 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A filter for the control messages that one router sends.
 pub(super) struct WatermarkCoalescer {
-    /// The size and period of the windows, if they are regular and this optimisation applies.
-    /// Without a grid, every watermark may matter.
+    /// The size and period of the windows, if they are regular and this optimisation applies. If
+    /// this is `None`, every watermark is kept.
     grid: Option<WindowGrid>,
     /// The allowed lateness in microseconds.
     lateness: i64,
@@ -33,11 +34,12 @@ pub(super) struct WatermarkCoalescer {
     /// Whether the last watermark and processing-time message of each batch and of each test-script
     /// step are kept, because a later grouping needs to see time advance.
     keeps_last: bool,
-    /// Whether a later step needs [`ControlMessage::GreatestTime`].
+    /// Whether a later step needs [`ControlMessage::GreatestTime`], which reports the greatest
+    /// event time of the input so far.
     keeps_greatest_time: bool,
     /// The wall-clock time of the next heartbeat, or [`Timestamp::MAX`] if none is needed. A
-    /// heartbeat keeps the last watermark of a batch. It shows that this sender is active, which
-    /// lets the receiver advance without other senders that are idle.
+    /// heartbeat keeps the last watermark of a batch. That watermark shows that this sender is
+    /// active, which lets the receiver advance without other senders that are idle.
     next_heartbeat: Timestamp,
 }
 
@@ -93,8 +95,8 @@ impl WatermarkCoalescer {
                 ControlMessage::Step(_) | ControlMessage::Idle(_) | ControlMessage::CaughtUp => {
                     true
                 }
-                // `Settled` says nothing about the other senders, so the receiver has no use for
-                // it.
+                // `Settled` marks the end of a group of changes from this sender. It says nothing
+                // about the other senders, so the receiver has no use for it.
                 ControlMessage::Settled => false,
             };
             let is_last = last_messages.pop_if(|last| *last == position).is_some();

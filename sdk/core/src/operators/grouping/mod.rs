@@ -8,18 +8,20 @@
 //! ```
 //!
 //! The fast paths (`coalesce`, `precombine`, `buffer` and `slices`) sit in front of the pane
-//! machine and never change the panes. The `direct` runner uses none of them, and runs the checks
-//! in `checker` instead.
+//! machine and never change the panes. The `direct` runner, which is for tests, uses no fast path,
+//! and runs the checks in `checker` instead.
 //!
 //! A *grid* describes windows of a fixed size at a fixed period. *Slices* are equal stretches of
 //! event time, each wholly inside or outside any window. If windows do not overlap, each slice is a
 //! window.
 //!
-//! The *pane machine* applies the trigger and the accumulation mode to one key and window. A *fast
-//! path* is an optimisation. `coalesce` drops watermarks that cannot affect the output.
-//! `precombine` combines values before the shuffle, into accumulators called *partial aggregates*.
-//! `buffer` delays grouping by key until a window ends. `slices` shares accumulators among
-//! overlapping windows. *Control messages*, such as watermarks, travel between a batch's elements.
+//! The *router* is the operator before the shuffle, and the *grouper* is the operator after it. A
+//! *too-late* element arrives after its window has expired. The *pane machine* applies the trigger
+//! and the accumulation mode to one key and window. A *fast path* is an optimisation. `coalesce`
+//! drops watermarks that cannot affect the output. `precombine` combines values before the shuffle,
+//! into accumulators called *partial aggregates*. `buffer` delays grouping by key until a window
+//! ends. `slices` shares accumulators among overlapping windows. *Control messages*, such as
+//! watermarks, travel between a batch's elements.
 
 mod buffer;
 mod checker;
@@ -54,12 +56,13 @@ pub(crate) use router::scatter;
 use router::{Router, RouterInput};
 
 /// A key and its partial aggregate: the accumulator of some on-time values that were combined
-/// before the shuffle. The batch's window column holds the values' slice. It is serialized as a
-/// pair.
+/// before the shuffle. In a batch of these, the column that usually holds each element's window
+/// holds the slice of the combined values. A `Partial` is serialized as a pair.
 #[derive(Clone, Serialize, Deserialize)]
 struct Partial<K, A>(K, A);
 
-/// Returns the body of a grouping step, with the factories of its router and its grouper.
+/// Returns the `StepBody` of a grouping step, which holds the factories of its router and its
+/// grouper.
 ///
 /// If `seed` is given, the global window emits a pane for the key that `seed` returns, even if the
 /// input is empty.
@@ -82,8 +85,8 @@ pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     body_with_input(combiner, input, seed)
 }
 
-/// Returns the body of a grouping step whose router computes keys and partial aggregates a batch at
-/// a time.
+/// Returns the `StepBody` of a grouping step whose router passes whole batches of elements to
+/// `grouping`, which computes their keys and partial aggregates.
 pub(crate) fn batch_body<T: Element, G: BatchGrouping<T>>(grouping: Arc<G>) -> StepBody {
     let combiner = Arc::new(grouping.combiner());
     let shared = Arc::clone(&grouping);
@@ -118,10 +121,10 @@ fn body_with_input<T: Element, K: Key, V: Data, C: CombineFn<V>>(
             seed = None;
         }
         // `Retained` keeps every value, so that a retraction (a negated copy of an earlier element)
-        // can remove its value. A combiner without an inverse needs that. It also lets the `direct`
-        // runner, which sets `checked`, check that each retraction matches a value. A job with
-        // checkpoints skips that check, because stored state must have the same form on every
-        // runner.
+        // can remove its value. A combiner that cannot remove a value from its accumulator (has no
+        // inverse) needs those values. Keeping them also lets the `direct` runner, which sets
+        // `checked`, check that each retraction matches a value. A job with checkpoints skips that
+        // check, because stored state must have the same form on every runner.
         let checks_retractions =
             setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
         if input.has_retractions() && (checks_retractions || !combiner.has_inverse()) {

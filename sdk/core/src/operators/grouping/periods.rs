@@ -1,5 +1,6 @@
-//! Decides when the pre-combiner must send its partial aggregates, for a grouping whose early panes
-//! fire at each period of processing time.
+//! Decides when the pre-combiner must send its partial aggregates, for a grouping (a step that
+//! groups or combines by key and window) whose early panes fire once in each period of processing
+//! time.
 //!
 //! Such a trigger cannot tell when an element was added within a period, or how many elements there
 //! were. So elements can be pre-combined within a period.
@@ -17,8 +18,10 @@ use crate::model::window::WindowGrid;
 use crate::time::Timestamp;
 
 /// The lower bound on how long partial aggregates are held, when processing time is the wall clock.
-/// They are held for half of what is left of the period. Because of this bound, an element that
-/// arrives just before a period's end may count as arriving in the next period.
+/// For a short period, the bound is a tenth of the period instead. Partial aggregates are held for
+/// half of what is left of the period, within this bound and `LONGEST_WAIT`. Because of the lower
+/// bound, an element that arrives just before a period's end may count as arriving in the next
+/// period.
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 /// The upper bound on how long partial aggregates are held.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
@@ -35,8 +38,9 @@ pub(super) struct PeriodicFlush {
 }
 
 impl PeriodicFlush {
-    /// Returns the schedule for a grouping, or `None` if its early trigger is not periodic or its
-    /// input comes from another grouping's firings or has retractions.
+    /// Returns the schedule for a grouping, or `None` if its early trigger is not periodic, if its
+    /// input consists of the panes of an earlier grouping of an unbounded input, or if its input
+    /// has retractions (elements that cancel earlier ones).
     pub(super) fn of(setup: &OperatorSetup<'_>) -> Option<Self> {
         let input = setup.input;
         let trigger = super::effective_strategy(setup).trigger;
@@ -86,8 +90,9 @@ impl PeriodicFlush {
         true
     }
 
-    /// Splits a batch after each recorded processing-time message that begins a period. All partial
-    /// aggregates must be sent before each piece except the last. With the wall clock, the batch
+    /// Splits a batch of elements into pieces after each `Clock` message that begins a new period.
+    /// For each piece but the last, the caller must pre-combine the piece, and then send all
+    /// partial aggregates before it sends what is left of the piece. With the wall clock, the batch
     /// stays whole.
     pub(super) fn cut<T>(&mut self, mut batch: Batch<T>) -> Vec<Batch<T>> {
         let mut cuts = Vec::new();

@@ -1,14 +1,14 @@
-//! The pre-combining fast path: combines on-time elements by key and slice before the shuffle. The
-//! resulting accumulators are called *partial aggregates*.
+//! The pre-combining optimisation, like Beam's combiner lifting: combines on-time elements by key
+//! and slice before the shuffle. The resulting accumulators are called *partial aggregates*.
 //!
 //! *Slices* are equal stretches of event time, each wholly inside or outside any window.
 //! Pre-combining applies when no pane can fire before the watermark passes its window, so the
 //! output cannot depend on when an on-time element was added. With [periods](super::periods), it
 //! also applies when early panes fire periodically in processing time.
 //!
-//! A slice's partial aggregates are sent before the watermark that completes the slice. The
-//! receiver's watermark is never ahead of the watermark known here, so the partial aggregates are
-//! on time at the receiver too.
+//! A slice's partial aggregates are sent before the watermark that *completes* the slice by
+//! reaching its end. The watermark of the receiver (the operator after the shuffle) is never ahead
+//! of the watermark known here, so the partial aggregates are on time at the receiver too.
 //!
 //! If keys rarely repeat, pre-combining costs more than it saves. The pre-combiner measures this in
 //! *trials*, each of a fixed number of elements. After a bad trial, in which too few keys repeated,
@@ -44,15 +44,17 @@ use crate::time::Timestamp;
 const MIN_MEMORY_LIMIT: usize = 128 << 10;
 /// The upper bound on the memory limit for partial aggregates.
 const MAX_MEMORY_LIMIT: usize = 64 << 20;
-/// The bytes of added values after which accumulators that keep all their values are sent, since
-/// they gain little from waiting. Other accumulators are measured again after this many bytes.
+/// The bytes of added values after which the pre-combiner checks its memory. If the accumulators
+/// keep all their values, they are then sent, since they gain little from waiting. Otherwise their
+/// size is estimated again.
 const MAX_UNMEASURED_BYTES: usize = 4 << 20;
 /// The number of elements in a trial.
 const TRIAL_ELEMENTS: usize = 1 << 18;
 /// The length of the bypass after a bad trial, as a number of trials.
 const BYPASS_TRIALS: usize = 16;
 
-/// The greatest number of consecutive slices that are located by arithmetic and not by hashing.
+/// If a sequence of elements spans at most this many consecutive slices, each element's slice is
+/// found by arithmetic on its time, and not by a hash lookup.
 const MAX_NEARBY_SLICES: usize = 32;
 
 /// The size in bytes beyond which a table is assumed not to fit in the CPU cache, and is
@@ -76,7 +78,7 @@ pub(super) trait Precombine<T, P>: Send {
 }
 
 /// Returns the number of bytes beyond which a router sends all of its partial aggregates. The
-/// step's routers together may use a 32nd of the job's memory budget.
+/// step's routers together may use 1/32 of the job's memory budget.
 pub(super) fn memory_limit(instance: &OperatorInstance) -> usize {
     (instance.attempt.budget.limit() / 32 / instance.senders.max(1))
         .clamp(MIN_MEMORY_LIMIT, MAX_MEMORY_LIMIT)
@@ -175,8 +177,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     fn combine_run(&mut self, input: &mut Cursor<(K, V)>, mut forward: impl FnMut(usize, (K, V))) {
         let run = input.run();
         let columns = &input.columns;
-        // An element that already has a window may have been given a new time since, so the window
-        // decides its slice.
+        // An element that already has a window may have been given a new time since, so the window,
+        // and not the time, decides its slice.
         let time = |row: usize| {
             columns
                 .windows
@@ -253,7 +255,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             match slices.get_mut(target) {
                 Some(OpenSlice { partials, .. }) => {
                     let is_new = Self::add(&self.combiner, &self.hasher, partials, hash, element);
-                    // Adding the flag keeps this hot loop free of a branch.
+                    // Adding `is_new` as a number keeps this hot loop free of a branch.
                     held += usize::from(is_new);
                 }
                 None => forward(row, element),
@@ -354,8 +356,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     }
 
     /// Adds a batch's counts to the trial. At the end of a trial, starts a bypass if too many
-    /// elements created a new partial aggregate. Overlapping windows are never bypassed, because
-    /// they gain from slicing even then.
+    /// elements created a new partial aggregate. There is no bypass for overlapping windows,
+    /// because even if keys rarely repeat, adding an element to one slice is cheaper than adding it
+    /// to each of its windows.
     fn update_trial(&mut self, seen: usize, created: usize) {
         self.trial.elements_seen += seen;
         self.trial.partials_created += created;
@@ -528,8 +531,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombine<(K, V), Partial<K, C::Accumula
     }
 }
 
-/// Loads a table's key into the CPU cache. A key that owns heap memory is read by computing its
-/// size, because comparing it is slow.
+/// Loads a table's key into the CPU cache. A small key is read by comparing it with `wanted`. A key
+/// that owns heap memory is read by computing its size instead, because comparing it is slow. The
+/// result has no meaning.
 #[inline(always)]
 fn prefetch_key<K: Key>(held: &K, wanted: &K) -> bool {
     if std::mem::needs_drop::<K>() {

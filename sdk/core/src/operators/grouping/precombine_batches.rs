@@ -1,6 +1,12 @@
-//! Pre-combining for a [`BatchGrouping`](crate::combine::BatchGrouping). This module decides which
-//! elements are on time and when their partial aggregates are sent, by the rules of
-//! [`precombine`](super::precombine). The grouping's own table does the combining.
+//! Pre-combining for a [`BatchGrouping`](crate::combine::BatchGrouping). To *pre-combine* is to
+//! combine on-time elements by key and slice before the shuffle, into accumulators called *partial
+//! aggregates*. A *slice* is a stretch of event time that is wholly inside or outside any window. A
+//! *router* is the operator that owns the pre-combiner and sends to the shuffle.
+//!
+//! A `BatchGrouping` supplies its own table of partial aggregates, which combines a whole batch of
+//! elements in one call, and identifies slices by small numbers. This module assigns those numbers.
+//! It decides which elements are on time and when their partial aggregates are sent, by the rules
+//! of [`precombine`](super::precombine).
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -18,7 +24,7 @@ use crate::model::combine::PartialAggregates;
 use crate::model::window::{Interval, WindowGrid};
 use crate::time::Timestamp;
 
-/// The slice number of an element that is forwarded uncombined.
+/// The slice number that marks an element as one to send through the shuffle uncombined.
 const FORWARDED: u32 = u32::MAX;
 
 /// The partial aggregates that one router has not sent yet, in a table of type `P`.
@@ -26,11 +32,12 @@ pub(super) struct BatchPrecombiner<P, K, A> {
     partials: P,
     grid: WindowGrid,
     watermark: Timestamp,
-    /// The number of each slice that has partial aggregates, by the slice's start.
+    /// The slice number of each slice that has partial aggregates, by the slice's start.
     numbers: HashMap<Timestamp, u32>,
     /// The same slices, by their ends.
     open: BTreeMap<Timestamp, Interval>,
-    /// The numbers of slices that have been sent, which can be used again.
+    /// The slice numbers that can be used again, because their slices' partial aggregates have been
+    /// sent.
     free_numbers: Vec<u32>,
     /// The number of bytes beyond which all partial aggregates are sent.
     memory_limit: usize,
@@ -73,7 +80,7 @@ impl<P, K, A> BatchPrecombiner<P, K, A> {
         while numbers.len() < end {
             let row = numbers.len();
             // An element that already has a window may have been given a new time since, so the
-            // window decides its slice.
+            // window, and not the time, decides its slice.
             let window = columns.windows.get(row);
             let slice = self
                 .grid

@@ -6,6 +6,9 @@
 //! *pre-combine* is to combine a key's values before the shuffle, into an accumulator called a
 //! *partial aggregate*. A *grid* describes windows of a fixed size at a fixed period. *Control
 //! messages*, such as watermarks and changes of idleness, travel between a batch's elements.
+//!
+//! A *sender* is one router instance, and a *receiver* is one grouper instance. An *idle* sender
+//! has no input, and does not hold back the receivers' watermarks.
 
 use std::sync::Arc;
 
@@ -47,7 +50,8 @@ pub(super) struct Router<T, K, V, C: CombineFn<V>> {
     instance: OperatorInstance,
     batch_size: usize,
     coalescer: WatermarkCoalescer,
-    /// The checks of keys, values and the combiner, which only the `direct` runner makes.
+    /// The checks of keys, values and the combiner, which only the `direct` runner (the runner for
+    /// tests) makes.
     checker: Option<InputChecker<K, V, C>>,
     precombiner: Option<AnyPrecombiner<T, K, C::Accumulator>>,
     /// The pre-combiner while it is suspended: from when this sender becomes idle until it is
@@ -68,8 +72,10 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Router<T, K, V, C> {
         input: &Arc<RouterInput<T, K, V, C::Accumulator>>,
     ) -> Self {
         let tuning = setup.instance.tuning;
-        // Overlapping windows are pre-combined in slices of event time. That would reorder the
-        // values of a combiner that keeps all its values, for which `shrinks` is false.
+        // Overlapping windows are pre-combined in slices, which are stretches of event time that
+        // the windows share. Slicing would reorder the values of a combiner that keeps all its
+        // values (for which `shrinks` is false), so such a combiner is pre-combined only in windows
+        // that do not overlap.
         let mut grid =
             super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.is_tumbling());
         let mut periods = None;
@@ -230,8 +236,9 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Operator for Router<T, K, V, 
         Ok(Flow::Ready)
     }
 
-    /// Starts from the grouper's restored watermark, because an input that is new or has not yet
-    /// sent its watermark is behind the grouper.
+    /// Gives the pre-combiner the grouper's restored watermark. This router's own watermark can be
+    /// behind the grouper's, if its input is new or has not yet sent a watermark, and the
+    /// pre-combiner would then combine elements that are late at the grouper.
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         if let Some(precombiner) = &mut self.precombiner {
             precombiner.observe(ControlMessage::Watermark(saved.watermark));
@@ -260,7 +267,8 @@ pub(crate) fn scatter<T: Element, K: Key>(
         cx.emit(0, batch);
         return Ok(());
     }
-    // There are at most 128 key groups, so a receiver's number fits in a byte.
+    // Each receiver owns some of the 128 key groups (hash buckets of keys), so a receiver's number
+    // fits in a byte.
     let mut owners = vec![0_u8; batch.values.len()];
     let mut counts = [0; 256];
     for (owner, element) in owners.iter_mut().zip(&batch.values) {

@@ -4,10 +4,11 @@
 //!
 //! *Slices* are equal stretches of event time, each wholly inside or outside any window.
 //!
-//! The slices are kept in `Windowed`, the same state table that holds a grouping's windows, so a
-//! key's `windows` field holds slices here. A *slot* is a key's index in that table. Each key has
-//! one event-time timer, whose time is its `timer` field. A key is *due* when the watermark has
-//! reached that time. A key that was evicted to disk is *thawed* when it is loaded again.
+//! The slices are kept in `Windowed`, the type of state table that also holds the windows of a
+//! `group_by_key` or a combine, so a key's `windows` field holds slices here. A *slot* is a key's
+//! index in that table. Each key has one event-time timer, whose time is its `timer` field. A key
+//! is *due* when the watermark has reached that time. A key that was evicted to disk is *thawed*
+//! when it is loaded again.
 
 use std::borrow::Cow;
 
@@ -19,16 +20,19 @@ use crate::model::window::{Interval, WindowGrid};
 use crate::state::{Slot, StoreConfig, WindowMap, Windowed};
 use crate::time::Timestamp;
 
-/// The number of slices up to which a key's windows are assembled by merging all their slices.
+/// The number of slices up to which a key's windows are assembled by merging all their slices. A
+/// window with more slices uses `SharedAggregates`.
 const MAX_SLICES_TO_MERGE: usize = 16;
 
-/// The same limit for accumulators that own heap memory, which are slow to copy.
+/// The limit that replaces `MAX_SLICES_TO_MERGE` if the combiner can subtract and its accumulators
+/// own heap memory, which makes them slow to copy.
 const MAX_LARGE_SLICES_TO_MERGE: usize = 3;
 
-/// The aggregates that a key's consecutive windows share, so that the cost of a window does not grow
-/// with its number of slices.
+/// The aggregates that a key's consecutive windows share, so that the cost of a window does not
+/// grow with its number of slices.
 pub(super) enum SharedAggregates<A> {
-    /// The aggregate of the key's slices up to `end`, for a combiner that can subtract.
+    /// The aggregate of the key's slices up to `end`, for a combiner that can subtract. A slice is
+    /// subtracted from the total when the windows have moved past it.
     RunningTotal {
         total: A,
         end: Timestamp,
@@ -112,8 +116,8 @@ impl<K: Key, A: Data> Slices<K, A> {
                 .end
         };
         // The first closure returns a key's event-time timer, and the second its processing-time
-        // timer, which slices never have. `Timestamp::MAX` means no timer. The closures share no
-        // state, hence the `()`.
+        // timer, which slices never have. `Timestamp::MAX` means no timer. The first argument is
+        // state that the closures share, and they need none.
         self.state.restored(
             &mut (),
             |(), _, slices| slices.first().map_or(Timestamp::MAX, timer),
@@ -162,9 +166,9 @@ impl<K: Key, A: Data> Slices<K, A> {
         }
     }
 
-    /// Passes the key, the bounds and the aggregate of the next window that the watermark has passed
-    /// to `take`, and drops the slices that no later window needs. Returns false if there is no such
-    /// window.
+    /// Finds the next window whose end the watermark has reached, calls `take` with the window's
+    /// key, bounds and aggregate, and drops the slices that no later window needs. Returns false if
+    /// there is no such window.
     pub(super) fn take_next_ended<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,

@@ -1,11 +1,13 @@
-//! The processing-time timers of a grouping's windows.
+//! The processing-time timers of the windows of a grouping, which is a step that groups or combines
+//! by key and window.
 //!
 //! Each window has at most one timer, set for the time at which its trigger must next be evaluated.
 //! The window's state stores that time as its "alarm". [`Timestamp::MAX`] means no timer.
 //!
 //! A *slot* is a key's index in the state table. `reset_alarm` moves a window's alarm to its
-//! trigger's first deadline after the given time, and returns the old alarm and the new one. No
-//! deadline follows `Timestamp::MAX`, so passing that time cancels the alarm.
+//! trigger's first *deadline* (a processing time at which the trigger may fire) after the given
+//! time, and returns the old alarm and the new one. No deadline follows `Timestamp::MAX`, so
+//! passing that time cancels the alarm.
 
 use std::collections::BTreeSet;
 

@@ -1,10 +1,15 @@
-//! Two-stack aggregation, which assembles a key's consecutive overlapping windows with a few merges
-//! each, however many slices a window has. The combiner needs no inverse.
+//! Two-stack aggregation, which computes the aggregates of a key's consecutive overlapping windows
+//! with a few accumulator merges for each window, however many slices a window has. The combiner
+//! does not have to be able to subtract.
 //!
-//! A *slice* is a stretch of event time that is wholly inside or outside any window. The *boundary*
-//! divides a window's slices. Those before the boundary have *suffix aggregates*, each of which
-//! covers the time from one slice to the boundary. Those after the boundary share one running
-//! aggregate. When the windows have moved past the boundary, both parts are built again.
+//! A *slice* is a stretch of event time that is wholly inside or outside any window. Each slice has
+//! one accumulator. To *assemble* a window is to compute the merge of its slices' accumulators.
+//!
+//! The *boundary* is a time that divides a window's slices in two. The slices before the boundary
+//! have *suffix aggregates*, each of which is the merge of all slices from one slice up to the
+//! boundary. The slices after the boundary are merged into one *running aggregate*. A window's
+//! aggregate is then a suffix aggregate merged with the running aggregate. Once a window starts
+//! after the boundary, the caller builds a new `TwoStacks` with a later boundary.
 //!
 //! A slice never changes once a window that contains it has been assembled, so the aggregates stay
 //! valid.
@@ -29,10 +34,16 @@ pub(super) struct TwoStacks<A> {
 impl<A: Data> TwoStacks<A> {
     /// Builds the suffix aggregates of the slices up to `boundary`.
     ///
-    /// An aggregate may be much larger than a slice, as for a set of values. A suffix aggregate is
-    /// therefore kept only if the slices since the previous one are together as large as it is. The
-    /// aggregates then take no more memory than the slices, and merging the slices before a suffix
-    /// aggregate costs no more than copying that aggregate.
+    /// An aggregate may be much larger than one slice's accumulator, as for a set of values, so not
+    /// every slice gets a suffix aggregate. The loop walks backwards from the boundary, and adds up
+    /// the sizes of the slices that it has passed since it last kept a suffix aggregate. It keeps
+    /// the current suffix aggregate only when that sum is at least the size of the current
+    /// aggregate.
+    ///
+    /// The kept aggregates therefore take no more memory than the slices. A window that starts at a
+    /// slice without a suffix aggregate merges its first slices one by one, up to the next kept
+    /// aggregate. Those slices are together smaller than the aggregate that was not kept, so
+    /// merging them costs no more than copying that aggregate would have.
     pub(super) fn new<V>(
         combiner: &impl CombineFn<V, Accumulator = A>,
         slices: &WindowMap<A>,
@@ -45,7 +56,8 @@ impl<A: Data> TwoStacks<A> {
         for (slice, partial) in older.into_iter().rev() {
             let later = std::mem::replace(&mut total, partial.clone());
             combiner.merge(&mut total, later);
-            // Only an accumulator that owns heap memory can grow.
+            // Only an accumulator that owns heap memory can grow, so for other types every suffix
+            // aggregate is kept. `weight` estimates a size in bytes.
             if std::mem::needs_drop::<A>() {
                 bytes_since_suffix += weight(partial);
                 if bytes_since_suffix < weight(&total) {
@@ -68,8 +80,8 @@ impl<A: Data> TwoStacks<A> {
         window.start <= self.boundary
     }
 
-    /// Returns the aggregate of a window, which must be later than the previous window. `slices` must
-    /// have no slice before the window.
+    /// Returns the aggregate of a window, which must be later than the window of the previous call.
+    /// `slices` must have no slice before the window.
     pub(super) fn assemble<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,

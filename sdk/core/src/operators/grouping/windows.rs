@@ -5,13 +5,15 @@
 //! The *pane machine* applies the trigger and the accumulation mode to one key and window. A *slot*
 //! is a key's index in the state table. A *cold* key has been evicted to disk, and is *thawed* when
 //! it is loaded again. To *visit* a key is to handle its event-time timer, by firing its windows
-//! that have ended and closing those that have expired.
+//! that have ended and *closing* those that have expired, which emits any last pane and frees their
+//! state.
 //!
 //! A key's event-time timer is called its *wake* time. An upstream *firing* is a new pane from an
-//! earlier grouping, with the retractions of the panes that it replaces. A *partial aggregate* is
-//! an accumulator of values that were combined earlier. The grouper may keep on-time values outside
-//! this table, in its *buffer* or its *slices*, and adds them here as one *assembled* accumulator.
-//! `clock` means processing time.
+//! earlier grouping, with the *retractions* that cancel the panes it replaces. A *partial
+//! aggregate* is an accumulator of values that were combined earlier. The grouper may keep on-time
+//! values outside this table, in its *buffer* (ungrouped, by window) or its *slices* (accumulators
+//! that overlapping windows share). It later adds the values of each key and window here as one
+//! *assembled* accumulator. `clock` means processing time.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -54,11 +56,11 @@ pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     pub(super) panes: Batch<(K, C::Output)>,
     /// The window function, if windows merge.
     merging: Option<Arc<dyn WindowFn>>,
-    /// Whether triggers are evaluated only at [`Self::settle`], so that an upstream grouping's
-    /// firing is added whole first.
+    /// Whether triggers are evaluated only at [`Self::settle`], so that all of an upstream firing
+    /// is added before any trigger is evaluated.
     defers_evaluation: bool,
-    /// Whether nothing has been added with deferred evaluation since the last upstream firing
-    /// ended.
+    /// Whether no upstream firing is partly added. It is false from when an element is added with
+    /// deferred evaluation until the firing ends.
     is_settled: bool,
     /// The windows that are ready to fire, but whose evaluation is deferred.
     deferred: Vec<(Slot, Interval)>,
@@ -70,7 +72,8 @@ pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     /// The watermark up to which every key has been visited. It is behind `now.watermark` only
     /// while an advance is being processed.
     completed_watermark: Timestamp,
-    /// The last window of the key being visited that was evaluated for the current watermark.
+    /// During a key's visit, the last of the key's windows whose trigger has been evaluated for the
+    /// current watermark.
     last_visited: Option<Interval>,
     /// The panes and watermark holds that the pane machine produces.
     effects: Effects<C::Output>,
@@ -108,8 +111,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
     }
 
     /// Sets the timers and holds of the windows that were loaded from a checkpoint. The caller must
-    /// then advance the watermark to the same value, which closes the windows that a reduced
-    /// allowed lateness has expired.
+    /// then advance the watermark to `now.watermark`. If the user has reduced the allowed lateness
+    /// since the checkpoint, that advance closes the windows that have expired as a result.
     pub(super) fn restored(&mut self, now: CurrentTimes, expired: Timestamp) -> Result<()> {
         self.now = now;
         self.completed_watermark = now.watermark;
@@ -348,7 +351,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
 
     /// Adds the combined on-time values of a key and window, which were kept in the buffer or the
     /// slices until the window ended or a checkpoint began. If the window has already expired and
-    /// the key has no other state, its only pane is emitted without touching the table.
+    /// the key has no other state, the window's only pane is emitted without touching the table.
     #[inline(always)]
     pub(super) fn add_assembled(
         &mut self,
@@ -533,7 +536,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                     self.last_visited = Some(window);
                 }
             }
-            // The key has nothing more that is due, so `sleep` sets its next wake time.
+            // The key has nothing more that is due, so `set_timer` ends its visit and sets its next
+            // wake time.
             ahead => self
                 .window_states
                 .set_timer(slot, next_visit(rules, first, ahead)),

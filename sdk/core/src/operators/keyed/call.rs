@@ -62,7 +62,7 @@ pub(crate) struct Call<'a, K, O> {
     pub(super) spare_key: Option<K>,
     pub(crate) window: Interval,
     pub(crate) invocation: Invocation,
-    /// The watermark that event-time timers fire by.
+    /// The watermark against which event-time timers are compared, to decide whether they fire.
     pub(crate) watermark: Timestamp,
     /// The processing time.
     pub(crate) clock: Timestamp,
@@ -73,12 +73,14 @@ pub(crate) struct Call<'a, K, O> {
     pub(super) sequence: &'a mut u64,
     pub(super) output: &'a mut Batch<O>,
     pub(super) batch_size: usize,
-    /// The counter of timers that user code sets while its state is expiring, which are discarded.
+    /// The counter of discarded timers. A timer is discarded if user code sets it while the key's
+    /// state is expiring.
     pub(super) discarded_timers: Option<&'a Counter>,
 }
 
 impl<K, O> Call<'_, K, O> {
-    /// Returns a copy of the key. The first copy in a call for an element usually costs nothing.
+    /// Returns a copy of the key. In a call for an element, the first copy is usually `spare_key`,
+    /// and needs no clone.
     #[inline]
     pub(crate) fn owned_key(&mut self) -> K
     where
@@ -110,8 +112,7 @@ impl<K, O> Call<'_, K, O> {
         values.push(value);
     }
 
-    /// Fails if `time` is behind the output watermark, unless it is no earlier than the call's own
-    /// event time.
+    /// Fails if `time` is earlier than both the output watermark and the call's own event time.
     pub(crate) fn check_time(&self, time: Timestamp) -> Result<()> {
         if time >= self.output_watermark.min(self.invocation.time) {
             return Ok(());
@@ -190,7 +191,7 @@ impl<K, O> Call<'_, K, O> {
         let hold = match (domain, self.invocation.firing) {
             (TimeDomain::Event, _) => time.min(self.window.last()),
             (TimeDomain::Clock, Some(_)) => self.watermark.min(self.window.last()),
-            // The `max` below raises this to the call's event time.
+            // The `max` below raises this time to the call's event time.
             (TimeDomain::Clock, None) => Timestamp::MIN,
         };
         self.timers.push(Timer {

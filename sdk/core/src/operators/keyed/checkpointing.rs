@@ -1,4 +1,5 @@
-//! Saves the keyed operator's state to a checkpoint, and restores it.
+//! Saves the keyed operator's state to a checkpoint, and restores it. The *keyed operator* runs a
+//! function with state and timers for each key.
 //!
 //! An *entry* is the state of one key and window. The entries are stored as keyed-state records,
 //! which a restore distributes by key group. The schedule of timers and watermark holds is not
@@ -34,8 +35,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.empty_reorder_buffer()?;
         let records = RecordWriter::new(&mut snapshot.records, ENTRIES_TABLE, self.tuning.checked);
-        // Checkpoints are incremental. `needs_since` is the oldest one whose records are still
-        // needed.
+        // Checkpoints are incremental. `needs_since` is the id of the oldest checkpoint whose
+        // records are still needed.
         snapshot.needs_since =
             self.entries
                 .save(snapshot.barrier.id, self.tuning.batch_size, records)?;

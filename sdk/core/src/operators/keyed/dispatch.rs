@@ -10,7 +10,9 @@
 //! watermark hold.
 //!
 //! `clock` means processing time. The *horizon* is the watermark minus the allowed lateness. A
-//! *lookup table* is a second input that must be loaded before the first input is processed.
+//! *lookup table* is a second input that must be loaded before the first input is processed. The
+//! *reorder buffer* is an optimisation that holds the elements that wait for the watermark, for all
+//! keys together, instead of in the queues. It releases them in event-time order to `upcoming`.
 
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
@@ -28,12 +30,12 @@ pub(super) fn due_time_of(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros).plus(1)
 }
 
-/// The lowest value that event time has once a lookup table is loaded. Elements that wait for the
-/// table are due at this time.
+/// The due time of the elements that wait for a lookup table. `now` reports an earlier event time
+/// until the table is loaded, and at least this time afterwards.
 const TABLE_LOADED: Timestamp = Timestamp::from_micros(i64::MIN + 1);
 
-/// The number of cancelled or moved visits that are kept until they are due, however few entries
-/// there are.
+/// A visit that is cancelled or moved stays in the schedule, and is *stale*. Stale visits are
+/// purged only when there are more of them than slots, and more than this number.
 const MIN_STALE_VISITS: usize = 4096;
 
 /// The index of event time in an array that is indexed by time domain.
@@ -48,7 +50,8 @@ struct Expiry {
 }
 
 impl<L: KeyedFn> KeyedOperator<L> {
-    /// Returns the times that timers fire by, indexed by time domain.
+    /// Returns the current event time and processing time, against which timers are compared,
+    /// indexed by time domain.
     #[inline]
     fn now(&self) -> [Timestamp; 2] {
         let mut event = if self.spec.order == Order::Arrival {
@@ -71,8 +74,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         [event, clock]
     }
 
-    /// Returns the times up to which entries may be visited, indexed by time domain. While the reorder
-    /// buffer releases elements, a visit must not overtake the next of them.
+    /// Returns the times up to which entries may be visited, indexed by time domain. While the
+    /// reorder buffer releases elements, a visit must not overtake the next released element.
     #[inline]
     fn visit_limit(&self) -> [Timestamp; 2] {
         match self.upcoming.front() {
@@ -84,7 +87,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Returns the times at which an entry's state expires.
     #[inline]
     fn expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Expiry {
-        // In the other orders, event time already lags the watermark by the allowed lateness.
+        // In every `Order` but `Arrival`, the event time that `now` returns is the horizon, which
+        // already lags the watermark by the allowed lateness.
         let lateness = if self.spec.order == Order::Arrival {
             self.lateness
         } else {
@@ -111,8 +115,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
     }
 
-    /// Returns the event time of the elements that are emitted when an entry's state expires. It is
-    /// the same in a batch job and a streaming job.
+    /// Returns the event time of the elements that are emitted when an entry's state expires. The
+    /// time is the same whether the input is bounded or unbounded.
     fn time_of_expiry(&self, head: &EntryHead<L::State>, window: Interval) -> Timestamp {
         let by_lifetime = self.spec.lifetime.map(
             |StateTtl {
@@ -197,8 +201,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 }
             }
             wanted.due = [event_due, clock_ttl];
-            // The state is kept for the allowed lateness after its end. A hold ensures that what it
-            // emits on expiry is still on time.
+            // The state is kept for the allowed lateness after its window or its time to live ends.
+            // A watermark hold ensures that the elements emitted when the state expires are still
+            // on time.
             if self.spec.emits_on_expiry && self.spec.order == Order::Arrival && self.lateness > 0 {
                 wanted.hold = wanted.hold.min(self.time_of_expiry(head, *window));
             }
@@ -361,7 +366,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
     }
 
-    /// Frees the visits that were cancelled or moved, if they outnumber the slots.
+    /// Frees the stale visits, if they outnumber the slots.
     pub(super) fn discard_stale_visits(&mut self) {
         for (domain, visits) in self.schedule.visits.iter_mut().enumerate() {
             if visits.stale() <= self.entries.table.slots().len().max(MIN_STALE_VISITS) {
@@ -479,8 +484,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.reschedule(slot);
             return Ok(());
         }
-        // At the end of the input, a key's timers behave as they would in a stream until its queue
-        // is empty.
+        // At the end of the input, an entry starts to expire only once its queue is empty. Until
+        // then, its timers fire in event-time order between the queued elements, as they would in a
+        // stream.
         let is_ending = now == Timestamp::MAX && queue_due.is_none();
         let ends_at = if queue_due.is_none() {
             event_ttl.min(expiry.window)

@@ -1,10 +1,13 @@
 //! Takes the keyed operator's elements from its input to their entries: assigns windows, handles
-//! late elements, and looks up keys.
+//! late elements, and looks up keys. The *keyed operator* runs a *keyed function*, which is the
+//! code of a transform with state and timers for each key.
 //!
 //! An *entry* is the state of one key and window, and a *slot* is an entry's index in the state
 //! table. An entry's *queue* holds its elements that wait for the watermark, or for a lookup table
-//! to load. The *reorder buffer* is a fast path that holds such elements for all keys together. The
-//! *horizon* is the watermark minus the allowed lateness.
+//! (the step's second input) to load. The *reorder buffer* is an optimisation that holds the
+//! elements that wait for the watermark, for all keys together. The *upcoming* elements are the
+//! next ones to be processed. The *horizon* is the watermark minus the allowed lateness. An element
+//! that waits for the watermark is *due* once the horizon has passed its event time.
 //!
 //! Keys are looked up some hundreds at a time, so that their cache misses overlap.
 
@@ -25,8 +28,8 @@ use crate::time::Timestamp;
 type ElementOf<L> = WindowedElement<<L as KeyedFn>::Key, <L as KeyedFn>::Input>;
 
 impl<L: KeyedFn> KeyedOperator<L> {
-    /// Moves some of the elements before the next control message from the input to the reorder
-    /// buffer or to the upcoming elements.
+    /// Moves some of the elements before the next control message (such as a watermark) from the
+    /// input to the reorder buffer or to the upcoming elements.
     pub(super) fn read_elements(&mut self) -> Result<()> {
         for row in self.input.run().take(LOOK_AHEAD) {
             let Some(element) = self.input.values.next() else {
@@ -55,7 +58,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             if let Some(window) = last_window {
                 self.accept(element, window, time, is_retraction)?;
             }
-            // An element can be in very many windows.
+            // An element can be in very many windows, so the number of copies is limited as well as
+            // the number of elements read.
             if self.upcoming.len() + self.too_late.output.values.len() >= LOOK_AHEAD {
                 break;
             }
@@ -68,7 +72,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         Ok(())
     }
 
-    /// Keeps an element for processing in `window`, unless the element is too late.
+    /// Keeps an element for processing in `window`, unless the element is too late, which means
+    /// beyond the allowed lateness.
     #[inline(always)]
     fn accept(
         &mut self,
@@ -100,7 +105,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         match &mut self.reorder_buffer {
             None => self.upcoming.push_back(element),
             Some(buffer) if self.horizon < due && due <= window.end => buffer.push(due, element),
-            // The element's time is outside its window, or at an end of time.
+            // The reorder buffer cannot hold this element, because its event time is after its
+            // window, or is the least or greatest possible time.
             Some(_) => self.enqueue_now(self.entries.table.look_up(&element.key), element)?,
         }
         Ok(())
@@ -125,8 +131,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             .handle(element, self.policies[self.input_number], self.watermark)
     }
 
-    /// Makes the next elements that the horizon has passed the upcoming elements, if the reorder
-    /// buffer has any and no element is upcoming.
+    /// If no element is upcoming, moves the next due elements from the reorder buffer to
+    /// `upcoming`.
     #[inline]
     pub(super) fn release_due_elements(&mut self) {
         if let Some(buffer) = &mut self.reorder_buffer
@@ -137,8 +143,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         }
     }
 
-    /// Moves every element of the reorder buffer to the queue of its entry. No element may be
-    /// upcoming.
+    /// Moves every element of the reorder buffer to the queue of its entry. Call this only while
+    /// `upcoming` is empty.
     pub(super) fn empty_reorder_buffer(&mut self) -> Result<()> {
         while let Some(buffer) = &mut self.reorder_buffer
             && buffer.next_due().is_some()
@@ -189,8 +195,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         self.lookups.reverse();
     }
 
-    /// Brings an entry that is not in memory into the table. Returns its slot, and whether it had to
-    /// be loaded from disk.
+    /// Brings an entry that is not in memory into the table. Returns its slot, and whether it had
+    /// to be loaded from disk.
     #[inline(always)]
     fn admit(&mut self, lookup: Lookup, key: (L::Key, Interval)) -> Result<(Slot, bool)> {
         let (slot, cold_info) = self.entries.admit(lookup, key)?;
@@ -212,7 +218,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 None => (self.admit(lookup, element.key)?, None),
             };
         let must_wait = if self.reorder_buffer.is_some() {
-            // The element is due, but its entry may have earlier work left.
+            // The element is due, but it must not overtake the entry's earlier queued elements, or
+            // the timers of an entry that has just been loaded from disk.
             was_on_disk
                 || self
                     .entries

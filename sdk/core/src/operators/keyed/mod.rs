@@ -50,7 +50,8 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     type RowKey: Data + Ord;
     /// The value of a row.
     type Row: Data;
-    /// The position at which a call stopped because the output batch had reached the batch size.
+    /// The position from which to resume a call that stopped early, because its output had filled a
+    /// batch (the group of elements that moves to the next operator as a unit).
     type Continuation: Send;
 
     /// Processes one element.
@@ -61,20 +62,20 @@ pub(crate) trait KeyedFn: Send + Sync + Sized + 'static {
     ) -> CallResult<Self>;
 
     /// Handles the firing of a timer.
-    fn timer(&self, _cell: &mut KeyedContext<'_, Self>, _name: &str) -> CallResult<Self> {
+    fn timer(&self, _key_context: &mut KeyedContext<'_, Self>, _name: &str) -> CallResult<Self> {
         Ok(None)
     }
 
     /// Handles the expiry of the state and the rows, just before they are removed. Every timer has
     /// already fired.
-    fn expire(&self, _cell: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
+    fn expire(&self, _key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         Ok(None)
     }
 
     /// Continues a call that stopped at `rest`.
     fn resume(
         &self,
-        _cell: &mut KeyedContext<'_, Self>,
+        _key_context: &mut KeyedContext<'_, Self>,
         _rest: Self::Continuation,
     ) -> CallResult<Self> {
         Ok(None)
@@ -116,8 +117,8 @@ impl<K: Key, V: Element> Operator for KeyRouter<K, V> {
 }
 
 impl<K: Key, V: Element> KeyRouter<K, V> {
-    /// Returns the router factory for a keyed step with this `spec`. `None` is for a step at which
-    /// no element can be late.
+    /// Returns the router factory for a keyed step with this `spec`. Pass `None` for a step at
+    /// which no element can be late.
     pub(crate) fn factory(spec: Option<KeyedSpec>) -> OperatorFactory {
         let spec_with_lateness =
             spec.filter(|spec| spec.order != Order::Arrival || !spec.ignores_windows);
@@ -139,7 +140,7 @@ impl<K: Key, V: Element> KeyRouter<K, V> {
 pub(crate) type TooLateOutput<L> = PCollection<Pane<(<L as KeyedFn>::Key, <L as KeyedFn>::Input)>>;
 
 /// Adds a keyed step with one or two inputs. Returns its results, and its too-late elements if
-/// `keeps_too_late` is set for any input.
+/// `keeps_too_late`, which is indexed by input number, is set for any input.
 ///
 /// `form` is a text that identifies the transform and is stored in checkpoints, so that a restore
 /// can reject the state of a different transform.

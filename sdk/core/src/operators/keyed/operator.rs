@@ -10,8 +10,9 @@
 //! table. To *visit* an entry is to handle its queued element, timer or expiry that is due.
 //!
 //! To *close* an entry is to fire its remaining timers and expire its state. A *lookup table* is a
-//! second input that must be loaded before the first input is processed. `clock` means processing
-//! time. A call that returns `Flow::More` is resumed once its output has been passed on.
+//! second input that must be loaded before the first input is processed. The *reorder buffer* is an
+//! optimisation that holds the elements of all keys until the watermark passes them. `clock` means
+//! processing time. A call that returns `Flow::More` is resumed once its output has been passed on.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -75,7 +76,7 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) entries: Entries<L::Key, EntryOf<L>>,
     pub(super) schedule: Schedule,
     pub(super) unfinished: Option<UnfinishedCall<L::Continuation>>,
-    /// The elements that wait for the watermark, if the reordering fast path applies.
+    /// The elements that wait for the watermark, if the step uses a reorder buffer.
     pub(super) reorder_buffer: Option<ReorderBuffer<L::Key, L::Input>>,
     /// The next elements for the keyed function: those that the reorder buffer has released, or
     /// without that buffer, those that have been read from the input.
@@ -127,7 +128,8 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) too_late: TooLateHandler<KeyedElement<L>>,
     pub(super) tuning: Tuning,
     pub(super) counters: Arc<Counters>,
-    /// Whether this step counts late elements, by input number.
+    /// Whether this step adds late elements to its counter, by input number. It does not count the
+    /// late panes of an upstream grouping, which has already counted the elements that caused them.
     pub(super) counts_late: [bool; 2],
 }
 
@@ -217,8 +219,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
         if self.watermark == Timestamp::MAX {
             // A lookup table's entries are never closed.
             self.must_close_entries = !self.spec.waits_for_lookup_side;
-            // A user's timer may set another timer only while its own key has elements left, so each
-            // key must know its elements.
+            // After the input has ended, a timer of user code may set another timer only while its
+            // key has elements left to process. The buffered elements therefore move to the queues
+            // of their entries, where that can be checked.
             if self.spec.has_user_timers {
                 self.empty_reorder_buffer()?;
             }
@@ -228,7 +231,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
 
     /// Handles a watermark from the input. At the end of the input, time first advances only to the
     /// greatest event time, as a stream's watermark would have. Timers that set other timers then
-    /// give the same results in a batch job as in a streaming job.
+    /// give the same results for a bounded input as for an unbounded one.
     fn take_watermark(&mut self, watermark: Timestamp) -> Result<()> {
         if watermark == Timestamp::MAX
             && self.spec.has_user_timers
@@ -242,8 +245,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         self.advance(watermark)
     }
 
-    /// Returns a time that is no later than any entry's next visit in `domain`, including the visits
-    /// of entries that have been evicted to disk. Returns `None` if no entry needs a visit.
+    /// Returns a time that is no later than any entry's next visit in `domain`, including the
+    /// visits of entries that have been evicted to disk. Returns `None` if no entry needs a visit.
     fn next_visit(&self, domain: TimeDomain) -> Option<Timestamp> {
         let in_memory = self.schedule.visits[domain as usize].lower_bound();
         least(in_memory, self.entries.next_cold(domain as usize))
@@ -263,12 +266,14 @@ impl<L: KeyedFn> KeyedOperator<L> {
     }
 
     /// Emits the results and the too-late elements, followed by progress messages. `step` is the
-    /// message that begins the next step of a test script, if one has been reached.
+    /// message that begins the next event of a test's scripted input (such as a `TestStream`), if
+    /// one has been reached.
     fn emit(&mut self, step: Option<ControlMessage>, cx: &mut Context<'_>) {
         let held = self.schedule.holds.earliest();
         let has_elements =
             !self.output.values.is_empty() || !self.too_late.output.values.is_empty();
-        // An output that was idle must be declared active before its first element.
+        // If later steps were told that this output is idle (does not hold their watermarks back),
+        // they must be told that it is active before its next element.
         if let Some(message) = self.progress.leave_idleness(has_elements) {
             self.output.columns.control_messages.push((0, message));
             self.too_late
@@ -286,7 +291,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             || is_reordering
             || !self.upcoming.is_empty()
             || self.next_visit(TimeDomain::Event).is_some();
-        // Below, `Settled` tells later steps that each retraction so far has its replacement.
+        // Below, `Settled` tells later steps that each retraction (an element that cancels an
+        // earlier one) has been followed by its replacement.
         let control_messages =
             self.progress
                 .control_messages(self.done_until.min(held), clock, holds, cx);

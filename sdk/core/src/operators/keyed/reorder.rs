@@ -1,10 +1,14 @@
-//! The reordering fast path, which puts the elements of all keys into event-time order together.
+//! The reorder buffer, an optimisation for a stateful step that must receive its elements in
+//! event-time order. The buffer puts the elements of all keys into that order together. An element
+//! is *due* once the watermark has passed its event time.
 //!
-//! Without this buffer, an element waits for the watermark in the queue of its own key, so the key's
-//! state is read twice, and is scheduled for a visit in between. With the buffer, it is read once.
+//! Without this buffer, an element waits for the watermark in the queue of its own key, so the
+//! key's state is accessed twice: to queue the element, and to process it. The key also needs a
+//! timer for when the element is due. With the buffer, the key's state is accessed once.
 //!
-//! Checkpoints and spill files hold only the keys' own queues. The operator therefore empties the
-//! buffer into those queues before a checkpoint, and when memory is short.
+//! Checkpoints, and the files to which state is evicted when memory is short, hold only the keys'
+//! own queues. The operator therefore empties the buffer into those queues before a checkpoint, and
+//! when memory is short.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,10 +20,10 @@ use crate::spill::{MemoryBudget, MemoryMeter, weight};
 use crate::state::Timers;
 use crate::time::Timestamp;
 
-/// The size of one element in this many is measured.
+/// The buffer estimates its memory by measuring one element in every `SAMPLING_INTERVAL`.
 const SAMPLING_INTERVAL: usize = 61;
 
-/// An element in one of its windows, on its way to the keyed function.
+/// An element in one of its windows, on its way to the step's function.
 pub(super) struct WindowedElement<K, V> {
     pub(super) key: (K, Interval),
     pub(super) value: V,
@@ -41,11 +45,13 @@ struct Waiting {
 
 /// The elements that wait for the watermark.
 pub(super) struct ReorderBuffer<K, V> {
-    /// The elements. Each stays in its place until it is released, and only its `Waiting` record moves.
+    /// The elements. Each stays in its place until it is released, and only its `Waiting` record
+    /// moves.
     elements: Vec<Option<WindowedElement<K, V>>>,
     /// The positions in `elements` that hold nothing.
     free: Vec<usize>,
-    /// A record for each element, under the watermark at which the element is due.
+    /// A timing wheel with a record for each element, set for the watermark at which the element is
+    /// due.
     wheel: Timers<Waiting>,
     /// A watermark before which no element is due, or `None` if the buffer is empty.
     next_due: Option<Timestamp>,
@@ -122,7 +128,7 @@ impl<K: Serialize, V: Serialize> ReorderBuffer<K, V> {
 
     /// Moves some of the earliest elements that are due at `watermark` to `released`, in order of
     /// event time. For equal times, the second input comes first, and then arrival order decides.
-    /// Nothing is moved only if no element is due.
+    /// If any element is due, at least one is moved.
     pub(super) fn release(
         &mut self,
         watermark: Timestamp,

@@ -1,9 +1,9 @@
-//! Tracks when each entry (the state of one key and window) next needs a visit, and the entries'
-//! watermark holds.
+//! For the operator that runs a function with state and timers for each key, tracks when each entry
+//! (the state of one key and window) next needs a visit, and the entries' watermark holds.
 //!
 //! A [`ColdKeyInfo`] holds an entry's due time in each time domain (event time and processing
-//! time), and its watermark hold. `Timestamp::MAX` means none. The type is used for entries in
-//! memory as well as for *cold* entries, which have been evicted to disk.
+//! time), and its watermark hold. `Timestamp::MAX` means none. Despite its name, the type is used
+//! for entries in memory as well as for *cold* entries, which have been evicted to disk.
 //!
 //! A *visit* handles an entry's queued element, timer or expiry that is due. A *slot* is an entry's
 //! index in the state table.
@@ -93,10 +93,11 @@ impl<S> EntryHead<S> {
 
 /// The visits of one time domain.
 ///
-/// A visit that is cancelled or moved stays stored at its old time, and is *stale*. The operator
-/// recognises a stale visit when it is due, because its time differs from the entry's own due time.
+/// A visit that is cancelled or moved stays stored at its old time, and is *stale*. When the time
+/// of a stale visit comes, the operator recognises the visit as stale, because that time differs
+/// from the entry's own due time.
 pub(super) struct Visits {
-    /// The visits that are after the wheel's current time.
+    /// A timing wheel with the visits that are after the wheel's current time.
     wheel: Timers<Slot>,
     /// A time that is no later than any visit in `wheel`, or [`Timestamp::MAX`] if there is none.
     wheel_bound: Timestamp,
@@ -124,7 +125,8 @@ impl Default for Visits {
 }
 
 impl Visits {
-    /// Moves an entry's visit from `old` to `new`.
+    /// Moves an entry's visit from the time `old` to the time `new`. `Timestamp::MAX` means no
+    /// visit.
     #[inline]
     pub(super) fn replace(&mut self, slot: Slot, old: Timestamp, new: Timestamp) {
         if old != Timestamp::MAX {
@@ -190,7 +192,8 @@ impl Visits {
         Some(self.first().map_or(self.wheel_bound, |(time, _)| time))
     }
 
-    /// Returns the time of the earliest visit, which may be stale, or `None` if no entry has a visit.
+    /// Returns the time of the earliest visit, which may be stale, or `None` if no entry has a
+    /// visit.
     pub(super) fn earliest_time(&self) -> Option<Timestamp> {
         if self.live == 0 {
             return None;
@@ -218,7 +221,7 @@ impl Schedule {
     /// domain.
     ///
     /// A visit that is only postponed stays at its old time, and is moved when that time comes.
-    /// This avoids storing a visit for every element.
+    /// Otherwise each element that extends the entry's time to live would store another visit.
     #[inline]
     pub(super) fn reschedule(
         &mut self,

@@ -1,5 +1,5 @@
-//! At-most-once delivery for any sink: batches wait in memory until a checkpoint has moved the job
-//! past them.
+//! At-most-once delivery for any sink: batches of elements wait in memory, and are written only
+//! once a checkpoint taken after them is durable.
 //!
 //! A restore never computes those batches again, so they cannot be repeated. A crash before they
 //! are written loses them.
@@ -20,8 +20,8 @@ use crate::error::Result;
 use crate::graph::operator::{Context, Flow, Operator};
 use crate::model::batch::AnyBatch;
 
-/// The number of batches of the full batch size that may be held while an earlier checkpoint's
-/// batches are still unwritten.
+/// While an earlier checkpoint's batches are still unwritten, the operator holds at most this many
+/// times the job's batch size in elements before it applies backpressure.
 const MAX_HELD_BATCHES: usize = 64;
 
 /// An operator that holds batches, and passes them to a [`SinkOperator`] in a checkpoint's commit
@@ -30,7 +30,7 @@ pub(crate) struct AtMostOnceSink<T> {
     shared: Arc<Shared<T>>,
     /// The batches received since the last checkpoint.
     held: Vec<AnyBatch>,
-    /// The number of elements in `held`, plus one for each batch.
+    /// The number of elements in `held`, plus one for each batch so that empty batches count too.
     size: usize,
     /// The `size` beyond which the operator applies backpressure.
     limit: usize,
@@ -108,8 +108,8 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
         let is_finished = self.is_finished;
         let mut commit_snapshot = Snapshot::new(snapshot.barrier, snapshot.now);
         self.size = 0;
-        // A cluster may never complete this checkpoint, so there the checkpoint counts as unwritten
-        // only while its callback runs.
+        // On a cluster, this checkpoint may never complete, and its callback then never runs. So on
+        // a cluster the checkpoint counts as unwritten only while its callback runs.
         let is_remote = self.is_remote;
         if !is_remote {
             shared.unwritten_checkpoints.fetch_add(1, SeqCst);

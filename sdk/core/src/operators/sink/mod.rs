@@ -3,11 +3,13 @@
 //! The operator's output, if it has one, carries the records that the writer could not write,
 //! called *rejects*.
 //!
-//! Output is published in three steps. The writer *stages* it, which yields committables
-//! (`receipts`) that describe it. The sink then *seals* it before the checkpoint is stored, and
-//! *commits* it afterwards. An `Epoch` holds the committables of one checkpoint. An *attempt* is
-//! one run of the job, from a start or restore. *List-state items* are the state that a writer
-//! stores in a checkpoint.
+//! Output is published in three phases. The writer *stages* the output, which yields committables
+//! (`receipts`): values that describe the staged output. Before the checkpoint is stored, the sink
+//! *seals* the output, which makes it durable but not yet visible. After the checkpoint is stored,
+//! the sink *commits* the output, which makes it visible. Without the exactly-once guarantee, an
+//! *early commit* runs all three phases without waiting for a checkpoint. An `Epoch` holds the
+//! committables of one checkpoint. An *attempt* is one run of the job, from a start or restore.
+//! *List-state items* are the state that a writer stores in a checkpoint.
 
 mod at_most_once;
 
@@ -113,8 +115,8 @@ impl<T: Element> SinkOperator<T> {
         if let Some(writer) = &mut self.writer {
             writer.stage(&mut snapshot)?;
         }
-        // List-state items stand for output that is not committed yet, so another commit must
-        // follow.
+        // If the writer has stored list-state items, it still has uncommitted output, such as an
+        // open file, so another commit must follow.
         self.commit_due = (!snapshot.items.is_empty()).then(|| now + EARLY_COMMIT_INTERVAL);
         let epoch = Epoch {
             attempt: &self.attempt,

@@ -1,9 +1,11 @@
-//! Sizes a source's batches by how long the later steps take to process them.
+//! Sizes a source's batches (the groups of elements that it emits as a unit) by how long the later
+//! steps take to process them.
 //!
 //! A job that is asked to stop first processes the batches in flight, but gives up when no batch
-//! has moved for `--stop-timeout`. With a slow step, one large batch can take longer than that, and
-//! a stream that cannot be read again would lose the elements that it has accepted. So such a
-//! stream starts with small batches, which grow only while the later steps keep up.
+//! has moved between steps for the time set by `--stop-timeout`. With a slow step, one large batch
+//! can take longer than that timeout, and the job would lose the elements in flight if their source
+//! cannot be read again. So such a source starts with small batches, which grow only while the
+//! later steps keep up.
 //!
 //! A batch is *full* when it has reached the current size. The measure is a full batch's *delay*:
 //! the wall-clock time from emitting the batch to the source's next read. Backpressure from any
@@ -25,7 +27,7 @@ const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
 const SLOW_DELAY: Duration = Duration::from_secs(1);
 
 /// The longest delay at which the size still doubles. It is half of [`SLOW_DELAY`], so that the
-/// doubled batch is not slow.
+/// delay of a batch of twice the size does not exceed that limit.
 const PROMPT_DELAY: Duration = Duration::from_millis(500);
 
 /// The size at which one source instance emits a batch.

@@ -15,7 +15,7 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The state of split discovery for one source.
 pub(super) struct SplitDiscovery<S> {
-    /// The splits of all instances, indexed by split number.
+    /// The positions of the splits of all the source's parallel instances, indexed by split number.
     known: Vec<Position<S>>,
     /// The wall-clock time of the next search.
     due: Timestamp,

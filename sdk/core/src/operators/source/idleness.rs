@@ -1,6 +1,7 @@
-//! Decides when a silent split of an unbounded source has caught up or become idle. A *split* is a
-//! part of the input that one reader reads, such as a Kafka partition. Later steps learn of these
-//! changes through *control messages*, which travel between the elements.
+//! Decides when a *silent* split of an unbounded source, one that has no input at present, has
+//! caught up or become idle. A *split* is a part of the input that one reader reads, such as a
+//! Kafka partition. Later steps learn of these changes through *control messages*, which travel
+//! between the elements.
 //!
 //! A split that has produced all the input that was there when it was opened has *caught up*. A
 //! split that stays silent for the source's idle timeout becomes *idle*, and no longer holds the
@@ -12,14 +13,14 @@ use crate::connector::source::{Read, SourceInfo, Watermark};
 use crate::model::batch::ControlMessage;
 use crate::time::{Timestamp, least};
 
-/// The time after a split's first input during which it does not count as caught up, because its
-/// reader may still be fetching the rest.
+/// The time after a split's first input during which the split does not count as caught up, because
+/// its reader may still be fetching the rest of the existing input.
 const WARM_UP_TIME: Duration = Duration::from_millis(250);
 /// The time for which a split without any input does not count as caught up, because its reader may
 /// still be connecting. The source's idle timeout is used instead, if it has one.
 const CONNECT_TIME: Duration = Duration::from_secs(10);
-/// The longest time between two checks of a silent split, and so between two moves of a watermark
-/// that advances while idle.
+/// The longest time between two checks of a silent split, and so between two advances of its
+/// watermark, for a source whose watermark follows the wall clock during a silence.
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A stretch of time in which a split was polled regularly and had no input.
@@ -117,7 +118,7 @@ impl SplitIdleness {
         // input, so the silence starts again.
         let tick = (timeout / 4).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL);
         let silence = match self.silence {
-            // The gap may be two poll intervals, plus a little slack.
+            // The silence continues if the gap is at most two poll intervals, plus a little slack.
             Some(silence) if now <= silence.last_polled + tick * 2 + WARM_UP_TIME / 10 => Silence {
                 last_polled: now,
                 ..silence
@@ -130,7 +131,8 @@ impl SplitIdleness {
         };
         self.silence = Some(silence);
         if now >= silence.began + timeout {
-            // Such a source's watermark follows the wall clock, and the split does not become idle.
+            // With `advances_when_idle`, the watermark advances by the length of the silence, and
+            // the split does not become idle.
             if info.advances_when_idle && silence.watermark > Timestamp::MIN {
                 let elapsed = now.as_micros() - silence.began.as_micros();
                 let advanced = silence.watermark.plus(elapsed).min(Timestamp::END);

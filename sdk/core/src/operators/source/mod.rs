@@ -1,5 +1,5 @@
-//! The operator that reads one instance's share of a source's splits, and cuts their elements into
-//! batches.
+//! The operator that reads one parallel instance's share of a source's splits, and cuts their
+//! elements into batches.
 //!
 //! Output 0 carries the elements. Output 1, if present, carries the rejects, which are the records
 //! that could not be decoded.
@@ -10,8 +10,10 @@
 //! could not read again.
 //!
 //! A *drain* ends the input and finishes the job for good. A *stop* takes a last checkpoint from
-//! which the job can resume. *Control messages*, such as watermarks, travel between a batch's
-//! elements.
+//! which the job can resume. *Control messages*, such as watermarks, travel between the elements of
+//! a *batch*, the group of elements that is emitted as a unit. A *stream* is an unbounded input. A
+//! split is *idle* once it has had no input for the source's idle timeout, and then stops holding
+//! the watermark back.
 
 mod batch_sizer;
 mod discovery;
@@ -53,10 +55,12 @@ pub(super) struct SourceOperator<S: Source> {
     splits: Vec<Split<S::Split>>,
     /// The indexes of the splits that have yet to be opened.
     unopened: VecDeque<usize>,
-    /// The open splits. A stream's splits are all open at once, unless the source is sequential. A
-    /// bounded input's splits are opened one at a time.
+    /// The open splits. A stream's splits are all open at once, unless the source is `sequential`,
+    /// which means that its splits must be read one after another. A bounded input's splits are
+    /// opened one at a time.
     readers: VecDeque<OpenSplit<S>>,
-    /// The search for new splits, in the one instance that takes them.
+    /// The search for new splits, which only instance 0 runs, and only if the source can gain
+    /// splits.
     discovery: Option<SplitDiscovery<S::Split>>,
     /// The merger of the splits' watermarks.
     merger: WatermarkMerger,
@@ -85,7 +89,8 @@ pub(super) struct SourceOperator<S: Source> {
     is_restored: bool,
     /// Whether a split has produced input after it had become idle.
     has_left_idleness: bool,
-    /// Whether a later step needs [`ControlMessage::GreatestTime`].
+    /// Whether a later step needs [`ControlMessage::GreatestTime`], which reports the greatest
+    /// event time read so far.
     reports_greatest_time: bool,
     instance: OperatorInstance,
 }
@@ -121,8 +126,8 @@ impl<S: Source> SourceOperator<S> {
         operator
     }
 
-    /// Takes this instance's share of `all` splits. For a stream, also adds control messages that
-    /// announce the splits' progress to the batch.
+    /// Takes this instance's share of `all` splits. For a stream, also adds to the batch the
+    /// control messages that announce the splits' watermarks and processing times.
     fn take_share(&mut self, all: &[Split<S::Split>]) {
         self.splits = all
             .iter()
@@ -182,7 +187,8 @@ impl<S: Source> SourceOperator<S> {
             return Ok(());
         }
         self.is_winding_down = true;
-        // A stream that has not been opened may still have queued elements.
+        // A stream's split may have elements queued even though it has not been opened, so it is
+        // opened now.
         self.open_splits()?;
         self.status_on_close = status;
         for index in self.unopened.drain(..) {
@@ -255,7 +261,8 @@ impl<S: Source> SourceOperator<S> {
             ..Batch::default()
         };
         if !self.batch.values.is_empty() || !rejects.values.is_empty() {
-            // `Settled` tells later steps that no retraction is still waiting for its replacement.
+            // `Settled` tells later steps that no retraction (an element that cancels an earlier
+            // one) is still waiting for its replacement.
             self.batch.push_control_message(ControlMessage::Settled);
             rejects.push_control_message(ControlMessage::Settled);
         }
@@ -296,8 +303,8 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
-        // The restored progress is emitted in a batch of its own, so that every branch of a fork
-        // receives it before any element.
+        // The restored progress is emitted in a batch of its own, so that if several steps read
+        // this source, all of them receive the progress before any of them receives an element.
         if self.is_restored {
             self.is_restored = false;
             self.emit_batch(false, cx);
@@ -316,7 +323,8 @@ impl<S: Source> Operator for SourceOperator<S> {
             let known = self.readers.iter().filter_map(|open| open.reader.lag());
             match known.reduce(u64::saturating_add) {
                 Some(total) => *lag = Some(total),
-                // If no reader reports a lag any more, an earlier lag drops to zero.
+                // The lag is the amount of input that waits to be read. If no reader reports a lag
+                // any more, an earlier lag drops to zero.
                 None if lag.is_some() => *lag = Some(0),
                 None => {}
             }
@@ -341,7 +349,8 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn deadline(&self) -> Option<Timestamp> {
-        // The merger must be called when idle splits have used up their grace period to return.
+        // When one split has input again after all were silent, the idle splits hold the watermark
+        // back for a grace period. The merger must be called to end that period.
         let grace = if self.readers.is_empty() {
             None
         } else {

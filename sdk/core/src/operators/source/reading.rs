@@ -1,10 +1,11 @@
-//! Calls a source's readers to fill the operator's batch, and turns each split's watermarks and
-//! silences into control messages for all the instance's splits.
+//! Calls a source's readers to fill the operator's batch, and merges the watermarks and idleness of
+//! the separate splits into control messages that describe all the splits of this parallel instance
+//! together.
 //!
 //! A *split* is a part of the input that one reader reads. A *control message* is an event between
-//! a batch's elements, such as a watermark or a change of idleness. A split that has no input for
-//! the source's idle timeout becomes *idle*, and stops holding the watermark back. A batch is
-//! *full* when it has reached the batch size.
+//! a batch's elements, such as a watermark or a change of idleness. A split is *silent* while it
+//! has no input. A split that is silent for the source's idle timeout becomes *idle*, and stops
+//! holding the watermark back. A batch is *full* when it has reached the batch size.
 
 use std::time::Duration;
 
@@ -17,10 +18,11 @@ use crate::model::batch::ControlMessage;
 use crate::time::least;
 
 /// The maximum number of reads that add to the batch in one call to the operator. A checkpoint
-/// barrier may have to wait for that many.
+/// barrier may have to wait for that many reads.
 const MAX_READS_PER_CALL: usize = 16;
 
-/// The minimum time between two idleness notices of the same kind.
+/// The minimum time between two notices to the user that one split is idle, and likewise between
+/// two notices that all splits are idle.
 const IDLE_NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl<S: Source> SourceOperator<S> {
@@ -42,7 +44,8 @@ impl<S: Source> SourceOperator<S> {
             notices: cx.notices,
         })?;
         // An application that feeds the job through a channel may close that channel just after it
-        // has asked for a stop. The split then stays open, so that the job can be resumed.
+        // has asked the job to stop. The split is then not marked as ended, so that the job can be
+        // resumed.
         let is_stop = read == Read::Done && self.must_drain_for_stop();
         let expected_times = if self.info.timed {
             self.batch.values.len()
@@ -179,7 +182,7 @@ impl<S: Source> SourceOperator<S> {
             Some(discovery) if self.status_on_close == SplitStatus::Done => Some(discovery.due()),
             _ => None,
         };
-        // The split that is furthest behind goes first, so that state downstream stays small.
+        // The split with the lowest watermark is read first, so that state downstream stays small.
         self.readers
             .make_contiguous()
             .sort_by_key(|open| self.merger.watermark_of(open.index));
@@ -197,10 +200,11 @@ impl<S: Source> SourceOperator<S> {
                 Read::More if self.filled() == filled => break,
                 Read::More => {
                     reads += 1;
-                    // `checked` is set by the `direct` runner, which skips optimisations.
+                    // `checked` is set by the `direct` runner, the runner for tests, which skips
+                    // optimisations.
                     if reads == MAX_READS_PER_CALL && !self.instance.tuning.checked {
-                        // The batch stays open a little longer, so that a reader that produces one
-                        // element for each call can still fill it.
+                        // The batch is not emitted for a little longer, so that a reader that
+                        // produces one element for each call can still fill it.
                         self.emit_at.get_or_insert(
                             cx.now + self.instance.tuning.linger.max(Duration::from_millis(1)),
                         );

@@ -2,7 +2,8 @@
 //! splits from a checkpoint.
 //!
 //! A *split* is a part of the input that one reader reads, such as a Kafka partition or a range of
-//! a file. A *list-state item* is a value that a checkpoint stores for a step and not for a key.
+//! a file. An *instance* is one parallel copy of the source's operator. A *list-state item* is a
+//! value that a checkpoint stores for a step and not for a key.
 
 use std::sync::Arc;
 
@@ -25,7 +26,8 @@ pub(super) struct Split<S> {
     pub(super) number: usize,
     /// The unread rest of the split.
     pub(super) rest: S,
-    /// The source's short description of `rest`, for `panewise inspect`.
+    /// The source's short description of `rest`, for the `panewise inspect` command, which prints a
+    /// checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) summary: Option<String>,
     pub(super) status: SplitStatus,
@@ -148,7 +150,8 @@ impl<S: Source> AnySource for S {
         // A source that `grows` gains splits while it is being read.
         if self.info().grows {
             // The first instance takes the splits that appear later, so it needs an open split that
-            // holds its watermark back.
+            // keeps its watermark from advancing to the end of time. Split 0 goes to that instance,
+            // so the open splits are numbered first.
             splits.sort_by_key(|split| split.status != SplitStatus::Open);
             for (number, split) in splits.iter_mut().enumerate() {
                 split.number = number;
@@ -158,7 +161,8 @@ impl<S: Source> AnySource for S {
     }
 
     fn reshuffle(&self) -> StepBody {
-        // A reshuffle that the planner adds has no codec for its batches.
+        // A source's elements need not be serializable, so this reshuffle has no codec for its
+        // batches, and works only within one process.
         reshuffle::body::<S::Item>(None)
     }
 

@@ -1,10 +1,10 @@
-//! The grace period that idle senders get after an outage. A *sender* is one of the inputs whose
-//! watermarks are merged. It becomes *idle* after the idle timeout without input, and the merged
-//! watermark can then advance without it.
+//! The grace period that idle senders get after an *outage*, a time in which no sender had input. A
+//! *sender* is one of the inputs whose watermarks are merged. It becomes *idle* after the idle
+//! timeout without input, and the merged watermark can then advance without it.
 //!
-//! When all senders have been silent together, the first one to return says nothing about the
-//! others, whose backlogs may be only moments behind. So for one idle timeout after such a return,
-//! idle senders keep holding the watermark where it was during the silence.
+//! After an outage, the first sender to have input again says nothing about the others, whose
+//! delayed input may arrive only moments later. So for one idle timeout after the outage ends, idle
+//! senders keep holding the watermark where it was during the outage.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -51,8 +51,8 @@ impl GracePeriods {
     }
 
     /// Records the wall-clock time, and counts down the running periods. A long gap between two
-    /// calls means that the job was blocked and read nothing from the idle senders, so at most two
-    /// ticks of the gap count.
+    /// calls means that the job was blocked and read nothing from the idle senders, so at most
+    /// twice the interval that `tick` returns is counted.
     pub(super) fn observe(&mut self, now: Timestamp) {
         if self.now == Timestamp::MIN {
             self.last_rise = now;
@@ -65,9 +65,10 @@ impl GracePeriods {
         self.now = now;
     }
 
-    /// Records that a watermark rises now, and returns whether that ends an outage, which is a
-    /// silence of all senders. A quarter of the idle timeout counts as an outage, because a sender
-    /// may already have been silent for a while when the outage began.
+    /// Records that a watermark rises now, and returns whether that rise ends an outage. It does if
+    /// no sender's watermark has risen for a quarter of the idle timeout. The threshold is less
+    /// than the timeout because a sender that already had no input before the outage can become
+    /// idle during a shorter outage.
     #[inline]
     pub(super) fn ends_outage(&mut self) -> bool {
         let last_rise = self.last_rise;
@@ -83,7 +84,7 @@ impl GracePeriods {
         });
     }
 
-    /// Returns the watermark at which idle senders hold the others back, if a period is running.
+    /// Returns the time at which idle senders hold the merged watermark, if a period is running.
     pub(super) fn limit(&self) -> Option<Timestamp> {
         self.periods.front().map(|period| period.watermark)
     }

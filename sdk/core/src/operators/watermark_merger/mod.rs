@@ -2,9 +2,11 @@
 //!
 //! A *sender* is an upstream instance, an input of a step, or a split of a source. Progress arrives
 //! as *control messages*, each paired with the row of the batch that it precedes. `Clock` advances
-//! processing time. `Step` begins a step of a test's scripted input. `CaughtUp` says that all
-//! initial input has been emitted. `GreatestTime` reports the greatest event time so far. `Settled`
-//! says that each of the sender's retractions has been followed by its replacement.
+//! processing time. `Step` begins the next event of a test's scripted input (a *test-script step*).
+//! `Idle` says that the sender has had no input for its source's idle timeout, or that it has input
+//! again. `CaughtUp` says that all initial input has been emitted. `GreatestTime` reports the
+//! greatest event time so far. `Settled` says that each of the sender's retractions (elements that
+//! cancel earlier ones) has been followed by its replacement.
 
 mod grace;
 
@@ -20,10 +22,11 @@ use grace::GracePeriods;
 /// not ended. The merged watermark is the minimum over the senders that have neither ended nor been
 /// left out.
 ///
-/// An idle sender is left out once another sender's watermark rises, or at once if it has never had
-/// a watermark. So when all senders fall silent together, in any order, the watermark stays where
-/// it is. When one of them returns, the others get a grace period of one idle timeout to return
-/// too.
+/// An idle sender is *left out* of that minimum once another sender's watermark rises, or at once
+/// if the idle sender has never had a watermark. So when all senders stop having input together, in
+/// any order, the merged watermark stays where it is. When one sender then has input again, the
+/// others keep holding the watermark back for a *grace period* of one idle timeout, in case their
+/// input resumes too.
 #[derive(Debug)]
 pub struct WatermarkMerger {
     senders: Vec<Sender>,
@@ -231,7 +234,7 @@ impl WatermarkMerger {
     }
 
     /// Returns the lowest watermark among the senders that have not ended and whose activity
-    /// `is_wanted`.
+    /// satisfies `is_wanted`.
     fn least(&self, is_wanted: impl Fn(Activity) -> bool) -> Option<Timestamp> {
         let wanted = self
             .senders
@@ -254,8 +257,8 @@ impl WatermarkMerger {
         if let Some(grace) = &mut self.grace
             && self.is_idle
         {
-            // Every sender has now been silent for a whole idle timeout, which is all that a grace
-            // period gives.
+            // Every sender has now had no input for a whole idle timeout. A grace period lasts no
+            // longer than that, so the running periods end.
             grace.clear();
         }
 
@@ -276,8 +279,8 @@ impl WatermarkMerger {
         Some(ControlMessage::Watermark(merged))
     }
 
-    /// Adds a sender that has sent nothing, and so holds the watermark where it is. Its number
-    /// follows the last.
+    /// Adds a sender that has sent nothing, and so holds the watermark where it is. The new sender
+    /// gets the next unused number.
     pub(crate) fn add(&mut self) {
         self.senders.push(Sender::NEW);
         self.clock.add();

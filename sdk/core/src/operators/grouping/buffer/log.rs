@@ -1,5 +1,6 @@
 //! A *log* is an in-memory list of some of one window's elements and partial aggregates, in order
-//! of arrival. A grouping buffers its input in logs until the window ends.
+//! of arrival. A grouping (a step that groups or combines by key and window) buffers its input in
+//! logs until the window ends.
 //!
 //! A *partial aggregate* is an accumulator of values that were combined earlier. To *compact* a log
 //! is to combine its entries into one accumulator for each key. A *sorted run* is the form in which
@@ -40,7 +41,7 @@ struct LoggedPartial<K, A> {
     accumulator: A,
 }
 
-/// What a log holds for a key in one entry.
+/// The content of one entry of a log, without its key.
 pub(super) enum LogEntry<V, A> {
     Value(V),
     Partial(A),

@@ -1,16 +1,18 @@
-//! The buffering fast path: collects on-time elements by window, and groups each window by key only
-//! when the watermark passes the window's end.
+//! The buffering optimisation: collects on-time elements by window, and groups each window by key
+//! only when the watermark passes the window's end.
 //!
-//! Buffering applies when no pane can fire before the end of its window. Most windows then close
-//! without their keys ever entering the grouper's state table or setting a timer.
+//! Buffering applies when no pane can fire before the end of its window. Most windows then emit
+//! their panes without their keys ever entering the grouper's state table (its hash table of state
+//! by key and window) or setting a timer.
 //!
 //! A window's entries are held in *logs*, which are append-only lists. When the job is over its
 //! memory budget, the logs are spilled to disk as sorted *runs*, which are merged when the window
 //! ends.
 //!
 //! An *entry* is an element or a *partial aggregate*, which is an accumulator of values that were
-//! combined before the shuffle. The *grouper* is the operator that owns this buffer. A combiner
-//! `shrinks` if its accumulator is smaller than the values in it.
+//! combined before the shuffle. The *grouper* is the operator that groups by key and window after
+//! the shuffle, and owns this buffer. The *closing* window is the one whose keys are being taken
+//! out of the buffer. A combiner `shrinks` if its accumulator is smaller than the values in it.
 
 mod log;
 mod runs;
@@ -39,14 +41,17 @@ use runs::RunMerger;
 const PARTITION_THRESHOLD: usize = 1 << 15;
 /// The number of logs in a partitioned window. It must be a power of two.
 const PARTITIONS: usize = 64;
-/// In a job with checkpoints, the size beyond which the buffer is emptied into the state table, so
-/// that a barrier never waits long for that work.
+/// In a job with checkpoints, the size beyond which the buffer is emptied into the state table,
+/// because a checkpoint must empty the buffer, and its barrier should never wait long for that
+/// work.
 const MAX_BYTES_WITH_CHECKPOINTS: usize = 32 << 20;
-/// The most bytes read back from runs after which a batch of panes is emitted.
+/// Once this many bytes have been read back from runs, the grouper emits its batch of panes, even
+/// if the batch is not full. A small memory budget lowers the limit.
 const MAX_MERGED_BYTES: usize = 8 << 20;
 
-/// Returns a key's sort position in a run. The top bits pick the key's log. The hash is rotated so
-/// that those bits differ from the bits that a hash table uses.
+/// Returns a key's sort position in a run. The position is the key's hash, and its top bits also
+/// pick the key's log. The hash is rotated so that those bits differ from the bits that a hash
+/// table uses.
 #[inline]
 fn rank<K: Key>(hasher: &SeedableRandomState, key: &K) -> u64 {
     hasher.hash_one(key).rotate_left(24)
@@ -113,7 +118,7 @@ pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     merged_bytes: usize,
     /// The average size of an element in the current input batch.
     entry_bytes: usize,
-    /// The buffer's account with the job's memory budget.
+    /// The meter that charges the buffer's memory to the job's memory budget.
     meter: MemoryMeter,
     spill_writer: SpillWriter,
     /// Whether the job takes checkpoints.
@@ -194,8 +199,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
                     .push(element, self.entry_bytes);
             }
             self.bytes += count * self.entry_bytes;
-            // Checking every log of a partitioned window is costly, so it is done only at the end
-            // of the elements or when the row number crosses a multiple of 256.
+            // Checking every log of a partitioned window for compaction is costly, so it is done
+            // only after the last element before the control message, or when the row number
+            // crosses a multiple of 256.
             if (first ^ input.row()) >= 256 || input.row() == end || entries.logs.len() == 1 {
                 self.bytes = entries.compact(&*self.combiner, &self.hasher, self.bytes);
             }

@@ -1,8 +1,9 @@
 //! Merges the sorted runs of one window, one key at a time.
 //!
 //! A run is a sequence of entries on disk, sorted by the [`rank`] of their keys, which is a hash. A
-//! grouping writes a run when its buffered elements exceed the memory budget. A *partial aggregate*
-//! is an accumulator of values that were combined earlier.
+//! grouping (a step that groups or combines by key and window) writes a run when its buffered
+//! elements exceed the memory budget. A *partial aggregate* is an accumulator of values that were
+//! combined earlier.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -42,8 +43,8 @@ impl<K: Key, V: Data, A: Data> RunReader<K, V, A> {
     }
 }
 
-/// The position of a run in the merge order. Equal ranks are ordered by run, so a key's entries are
-/// merged in order of arrival.
+/// The position of a run in the merge order. Equal ranks are ordered by run, oldest run first, so a
+/// key's entries are merged in order of arrival.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct RunHead {
     /// The rank of the run's next entry.
@@ -80,11 +81,11 @@ impl<K: Key, V: Data, A: Data> RunMerger<K, V, A> {
         Ok(Self { runs, heads })
     }
 
-    /// Combines all entries of the next rank, and returns their keys and accumulators. There is
-    /// nearly always just one key.
+    /// Combines all entries of the next rank, and returns their keys and accumulators. There is one
+    /// key, unless the hashes of several keys collide.
     ///
     /// The bytes that are read are added to `merged_bytes`. After each `spill_threshold` bytes, the
-    /// accumulator may move its values to `spill_writer`.
+    /// combiner may move the values that the accumulator holds to disk, through `spill_writer`.
     pub(super) fn next(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,

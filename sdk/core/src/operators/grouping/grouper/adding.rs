@@ -73,8 +73,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             buffer.add_elements(input, self.windows.now.watermark);
         }
         let run = input.run();
-        // With a buffer, only the one element that the buffer did not take is added here. The next
-        // element may be on time, and must not overtake the buffered elements.
+        // The buffer stops at the first element that is not on time, and only that one element is
+        // added here. The next element may be on time. It must then go to the buffer, so that it
+        // does not overtake the buffered elements.
         let max_elements = if self.buffer.is_some() { 1 } else { LOOK_AHEAD };
         let upcoming = input
             .values
@@ -162,7 +163,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             self.counters.late.add(1);
         }
         // The element's own window is open, but it might have merged with a session that has
-        // expired. Unless the policy is to fail, it is kept and counted as a straggler.
+        // expired. Unless the too-late policy is to fail the job, the element is kept, and the
+        // `stragglers` counter counts it.
         if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
                 let problem = "may belong to a session that has expired";

@@ -23,20 +23,22 @@ use crate::time::Timestamp;
 struct SavedProgress {
     /// The processing time, if it comes from the input and not from the wall clock.
     clock: Option<Timestamp>,
-    /// Whether the global window has yet to emit the pane that it gets even without elements.
+    /// Whether this instance must emit the result of a global combine for an empty input, and has
+    /// so far neither emitted that result nor received an element.
     awaits_seed: bool,
 }
 
 impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     /// Writes the grouper's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        // Elements that are buffered by window must move into the state table to be stored.
+        // The grouper may hold on-time elements ungrouped in a buffer. Checkpoints store only the
+        // state tables, so those elements move into the table of windows first.
         self.empty_buffer()?;
         let CurrentTimes { watermark, clock } = self.windows.now;
         let id = snapshot.barrier.id;
         let records = RecordWriter::new(&mut snapshot.records, WINDOWS_TABLE, self.tuning.checked);
-        // Checkpoints are incremental. `needs_since` is the oldest one whose records are still
-        // needed.
+        // Checkpoints are incremental. `needs_since` is the id of the oldest checkpoint whose
+        // records are still needed.
         snapshot.needs_since =
             self.windows
                 .window_states
@@ -94,7 +96,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(slices) = &mut self.slices {
             slices.restored(saved.watermark)?;
         }
-        // This closes the windows that have expired because the allowed lateness was reduced.
+        // If the user has reduced the allowed lateness since the checkpoint, this closes the
+        // windows that have expired as a result.
         self.begin_watermark_advance(saved.watermark);
         Ok(())
     }

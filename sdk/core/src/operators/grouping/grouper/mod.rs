@@ -3,9 +3,10 @@
 //! amount in each call.
 //!
 //! Output 0 carries the panes, and output 1 carries the elements that arrived after their window
-//! expired (*too late*). An output batch holds whole *firings*, each a new pane with the
-//! retractions of the panes that it replaces. The output watermark and other progress messages are
-//! at the batch's end. That layout lets a later grouping take in a firing all at once.
+//! expired (*too late*). An output batch (a group of elements that is emitted as a unit) holds
+//! whole *firings*. A firing is a new pane, with the *retractions* that cancel the panes it
+//! replaces. The output watermark and other progress messages are at the batch's end. That layout
+//! lets a later grouping take in a firing all at once.
 //!
 //! Each advance of the watermark or of processing time can fire any number of panes, so it is
 //! processed in resumable [phases](Phase).
@@ -49,18 +50,20 @@ const WINDOWS_TABLE: u8 = 0;
 /// The number, in checkpoints, of the state table that holds the slices.
 const SLICES_TABLE: u8 = 1;
 
-/// The kind of work that the grouper is doing.
+/// The kind of work that the grouper is doing. A *time advance* is an advance of the watermark or
+/// of processing time.
 #[derive(Clone, Copy)]
 enum Phase {
     /// Reading elements and control messages.
     Reading,
     /// Evaluating the triggers of windows whose processing-time timer has fired, or whose
-    /// evaluation was deferred.
+    /// evaluation was deferred until a whole upstream firing had been added.
     Evaluating,
     /// After the watermark advances: taking the windows that have ended out of the buffer or the
     /// slices.
     Assembling,
-    /// After `Assembling`: firing the windows that have ended, and closing those that have expired.
+    /// After `Assembling`: firing the windows that have ended, and closing those that have expired,
+    /// which emits any last pane and frees their state.
     Visiting,
 }
 
@@ -74,20 +77,20 @@ struct TumblingWindows {
 /// The operator that groups by key and window, and emits panes.
 pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     windows: LiveWindows<K, V, C>,
-    /// The state of the slicing fast path, if the windows overlap regularly.
+    /// The state of the slicing fast path, if the windows are on a grid and overlap.
     slices: Option<Slices<K, C::Accumulator>>,
     /// The state of the buffering fast path, if that path applies.
     buffer: Option<WindowBuffer<K, V, C>>,
-    /// For a global combine, the key that gets a pane of the empty accumulator at the end of the
-    /// input, unless an element arrives.
+    /// For a combine of all elements in the global window, the key under which the result for an
+    /// empty input is emitted at the end of the input. It becomes `None` once an element arrives.
     seed: Option<K>,
     window_fn: Arc<dyn WindowFn>,
     /// The shortcut for window assignment, if it applies.
     tumbling: Option<TumblingWindows>,
     /// Whether windows merge.
     merges: bool,
-    /// Whether this step counts late elements. It does not if an upstream grouping has counted
-    /// them.
+    /// Whether this step adds late elements to its counter. It does not if they are the late panes
+    /// of an upstream grouping, which has already counted the elements that caused them.
     counts_late: bool,
     /// The policy for too-late elements. `None` sends them to output 1.
     policy: Option<TooLate>,
@@ -326,11 +329,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     }
 
     /// Emits the fired panes and the too-late elements, followed by progress messages. `step` is
-    /// the message that begins the next step of a test script, if one has been reached.
+    /// the message that begins the next event of a test's scripted input (such as a `TestStream`),
+    /// if one has been reached.
     fn emit(&mut self, step: Option<ControlMessage>, cx: &mut Context<'_>) {
         let has_elements =
             !self.windows.panes.values.is_empty() || !self.too_late.output.values.is_empty();
-        // An output that was idle must be declared active before its first element.
+        // If later steps were told that this output is idle (does not hold their watermarks back),
+        // they must be told that it is active before its next element.
         if let Some(message) = self.progress.leave_idleness(has_elements) {
             self.windows
                 .panes
@@ -357,7 +362,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             self.windows.panes.push_control_message(message);
             self.too_late.output.push_control_message(message);
         }
-        // A full batch is likely to be followed by another, so the next is allocated at that size.
+        // A full batch is likely to be followed by another, so the next batch is allocated at that
+        // size.
         let next = Batch::of_panes(if self.is_full() {
             self.windows.panes.values.len()
         } else {
@@ -400,7 +406,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Operator for Grouper<K, V, C> {
 
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         self.batch_size = self.tuning.batch_size;
-        // A checkpoint will store the next batch as a sample of the panes, so it must be small.
+        // A checkpoint will store the next batch as a sample of the panes, so the batch must be
+        // small. A restore uses the sample to detect that the user's closures have changed.
         if cx.sampling {
             self.batch_size = self.batch_size.min(sampler::SAMPLE_PANES);
         }
