@@ -1,6 +1,7 @@
 //! The SDK's error type. An error names the step, the user's source line, the cause and a remedy.
 //!
-//! A *step* is one transform in a pipeline's graph.
+//! A *step* is one transform in a pipeline's graph. A *validation error* rejects a pipeline, an
+//! option or a checkpoint that would give wrong results. The code calls such an error a *refusal*.
 
 use std::any::Any;
 use std::fmt;
@@ -47,9 +48,9 @@ pub enum ErrorKind {
     TooLate,
     /// User code panicked.
     Panicked,
-    /// The reader of an output has closed it, as `head` closes a pipe.
+    /// The consumer of an output has closed that output, as `head` closes a pipe.
     OutputClosed,
-    /// A stored value does not fit the type that it is read as.
+    /// A stored value does not fit the Rust type that it is read as.
     Undecodable,
     /// Another process that runs the same job has taken over the job's checkpoints.
     Superseded,
@@ -60,7 +61,7 @@ pub enum ErrorKind {
 /// A step's name, and the source location at which the user added the step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepLabel {
-    /// The step's name, prefixed with the names of the enclosing composites, such as
+    /// The step's name, prefixed with the names of the enclosing composite transforms, such as
     /// `team_totals/sum_per_key`.
     pub name: String,
     /// The source file and line, such as `src/main.rs:14`.

@@ -1,7 +1,8 @@
 //! The serde serializer for the encoding that the parent module describes. The serializer writes
 //! either to a byte vector or straight into a hash.
 //!
-//! Each value is written as a *tag* byte, which gives the value's type, followed by a payload.
+//! Each value is written as a *tag* byte, which says what kind of value it is (such as an integer
+//! or a map), followed by a payload.
 
 use serde::ser::{self, Serialize, Serializer};
 
@@ -11,8 +12,8 @@ use crate::time::Timestamp;
 /// The result of encoding one value.
 type EncodeResult = Result<(), CodecError>;
 
-/// The destination of an encoding: a byte vector, or the hasher that assigns a key to its key group
-/// (as in Flink).
+/// The destination of an encoding: a byte vector, or the hasher that assigns a key to its key
+/// group, the unit in which keyed state is partitioned, as in Flink.
 pub(super) trait Output {
     /// Writes a tag byte.
     fn tag(&mut self, tag: u8);
@@ -237,8 +238,8 @@ impl<'a, O: Output> Serializer for &'a mut Encoder<O> {
         value: &T,
     ) -> EncodeResult {
         // Version 1 of the checkpoint format stores a time whose year is outside 0 to 9999 as its
-        // microseconds. That form must stay, because keys are hashed and compared by their
-        // encoding.
+        // microseconds since the Unix epoch. That form must stay, because keys are hashed and
+        // compared by their encoding.
         if name == Timestamp::EXTENDED_YEAR_SERDE_NAME
             && let Ok(time) =
                 serde_json::to_value(value).and_then(serde_json::from_value::<Timestamp>)

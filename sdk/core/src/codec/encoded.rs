@@ -1,4 +1,4 @@
-//! A value that has been encoded, and that can be decoded later without its original type.
+//! A value that has been encoded, and that can be decoded later, even as another Rust type.
 
 use std::fmt;
 
@@ -27,8 +27,9 @@ impl Encoded {
         values.iter().map(Self::decode).collect()
     }
 
-    /// Encodes a value and decodes it again, and returns the encoding. A value that a restore could
-    /// not read thus fails when it is written.
+    /// Encodes a value and decodes it again, and returns the encoding. A value that could not be
+    /// read back from a checkpoint thus causes an error when it is written, instead of at the
+    /// restore.
     pub(crate) fn checked<T: Serialize + DeserializeOwned>(value: &T) -> Result<Self> {
         let encoded = Self::new(value)?;
         encoded.decode::<T>()?;

@@ -1,9 +1,9 @@
-//! The canonical, self-describing encoding of users' values, and the key groups that derive from
-//! it.
+//! The canonical, self-describing encoding of users' values, and the hash that assigns a key to its
+//! key group.
 //!
 //! Equal values have equal encodings (map entries are sorted), so comparing bytes can replace `Eq`.
-//! `Some(x)` is tagged and the format tells serde that it is human-readable, so
-//! `Option<Option<T>>`, `flatten` and `untagged` all survive a round trip. A value is a tag byte
+//! `Some(x)` is tagged and the format tells serde that it is human-readable, so `Option<Option<T>>`
+//! and serde's `flatten` and `untagged` attributes all survive a round trip. A value is a tag byte
 //! followed by a payload:
 //!
 //! | Tag | Payload |
@@ -161,7 +161,8 @@ pub(crate) fn key_group<K: Serialize>(key: &K) -> Result<usize> {
     Ok((key_hash(key)? % KEY_GROUPS as u64) as usize)
 }
 
-/// Returns the hash from which [`key_group`] is computed. It is the same in every process and release.
+/// Returns the hash from which [`key_group`] is computed. The hash is the same in every process and
+/// release.
 #[inline]
 pub(crate) fn key_hash<K: Serialize>(key: &K) -> Result<u64> {
     let mut encoder = Encoder::new(KeyHasher { hash: 0 });
@@ -171,7 +172,7 @@ pub(crate) fn key_hash<K: Serialize>(key: &K) -> Result<u64> {
 }
 
 /// Returns which of a transform's parallel `instances` owns a key group. Each instance owns a
-/// contiguous range.
+/// contiguous range of key groups.
 #[inline]
 pub(crate) fn owner(group: usize, instances: usize) -> usize {
     group * instances / KEY_GROUPS
@@ -376,7 +377,7 @@ mod tests {
             Map(HashMap<u8, Tree>),
         }
 
-        // Each of these adds two levels.
+        // Each wrapper adds two levels of nesting.
         let wrappers: [fn(Tree) -> Tree; 4] = [
             |tree| Tree::Newtype(Some(tree.into())),
             |tree| Tree::Tuple(0, tree.into()),
@@ -390,7 +391,7 @@ mod tests {
             let too_deep = [vec![tag::SOME], encode(&deepest).unwrap()].concat();
             assert!(decode::<Option<Tree>>(&too_deep).is_err());
         }
-        // Siblings do not add up.
+        // Only nesting counts towards the limit, and the length of a sequence does not.
         let wide = vec![Some(vec![0_u8]); 2 * MAX_DEPTH];
         assert_eq!(round_trip(&wide).unwrap(), wide);
     }

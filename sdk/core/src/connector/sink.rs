@@ -1,8 +1,8 @@
 //! The traits that a sink implements.
 //!
 //! A [`Sink`] creates a [`Writer`] for each worker (parallel instance). Exactly-once output uses a
-//! two-phase commit at each checkpoint. The end of the job counts as the last checkpoint, or the
-//! only one:
+//! two-phase commit at each checkpoint. The end of the job counts as its last checkpoint, or as its
+//! only checkpoint if it takes no others:
 //!
 //! ```text
 //! Writer::stage -> Publish::seal -> the checkpoint becomes durable -> Publish::commit
@@ -11,9 +11,10 @@
 //! A sink that implements these steps also supports the weaker guarantees (at least once and at
 //! most once), because the runner can take the same steps without waiting for a checkpoint.
 //!
-//! A writer hands two kinds of data to a checkpoint. A *committable* describes staged output that
-//! is committed when the checkpoint is durable. A *list-state item* is writer state that the
-//! checkpoint stores for a restore. An *attempt* is one run of the job, from a start or a restore.
+//! A writer hands two kinds of data to a checkpoint. A *committable* describes *staged* output,
+//! which is written but not yet visible, and is committed when the checkpoint is durable. A
+//! *list-state item* is writer state that the checkpoint stores for a restore, like an item of
+//! Flink's operator list state. An *attempt* is one run of the job, from a start or a restore.
 //!
 //! An *epoch* is all the committables and list-state items that a sink's writers gave to one
 //! checkpoint. The *planner* validates a pipeline and prepares it for a runner. The *application*
@@ -71,8 +72,8 @@ pub trait Sink<T>: Publish {
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>>;
 }
 
-/// The job-wide part of a sink, which commits the output of all writers. It does not depend on the
-/// element type.
+/// The job-wide part of a sink, which commits the output of all writers. The trait does not depend
+/// on the element type.
 ///
 /// The sink in this example is exactly once. Its committables hold the rows themselves, under an id
 /// that makes a second commit harmless.
@@ -146,9 +147,12 @@ pub trait Publish: Send + Sync + 'static {
         Ok(0)
     }
 
-    /// Returns the greatest [attempt number](Attempt::number) among the output that is staged now, or
-    /// 0. A cluster cannot remember the attempts that stored no checkpoint, so it numbers each new
-    /// attempt above this, and that attempt's [`sweep`](Self::sweep) then removes such output.
+    /// Returns the greatest [number](Attempt::number) of any attempt that has left staged output,
+    /// or 0 if there is no staged output.
+    ///
+    /// A cluster has no record of an attempt that stored no checkpoint. The cluster therefore gives
+    /// each new attempt a number above the returned one, so that the new attempt's
+    /// [`sweep`](Self::sweep) removes the output that was left.
     fn latest_staging_attempt(&self, _disk: &dyn Disk) -> Result<u64> {
         Ok(0)
     }
@@ -165,8 +169,8 @@ pub trait Publish: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Makes the staged output durable, but not yet visible. Any work that can fail belongs here,
-    /// and not in `commit`.
+    /// Makes the staged output durable, but not yet visible. Any work that can fail belongs in this
+    /// method, and not in `commit`.
     fn seal(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
@@ -179,14 +183,15 @@ pub trait Publish: Send + Sync + 'static {
     }
 
     /// Removes the output that earlier attempts staged, except what the epoch's list-state items
-    /// refer to. In the last epoch, also removes what this attempt staged. This method is called
-    /// after an attempt's first and last commit, and must leave the output of later attempts alone.
+    /// refer to. In the job's last epoch, also removes what the current attempt staged. This method
+    /// is called after an attempt's first and last commit, and must leave the output of later
+    /// attempts alone.
     fn sweep(&self, _epoch: &Epoch<'_>) -> Result<()> {
         Ok(())
     }
 
     /// Returns the list-state items for a savepoint, which is a self-contained copy of a
-    /// checkpoint. They must not depend on anything that the job may remove later.
+    /// checkpoint. The items must not depend on anything that the job may remove later.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         Ok(epoch.items.into())
     }
@@ -199,8 +204,9 @@ pub trait Publish: Send + Sync + 'static {
         None
     }
 
-    /// Durably adds a writer's list-state items, which are in no checkpoint, to the output that the
-    /// last commit publishes. A sink with [`Delivery::Whole`] implements this method to accept the
+    /// Durably adds the output that the epoch's list-state items describe to the output that the
+    /// job's final commit publishes. These items come from a writer, but are in no checkpoint. A
+    /// sink with [`Delivery::Whole`] implements this method to accept the
     /// [rejects](crate::sink::Written::rejects) (dead letters) that another sink finds during its
     /// commit, when the checkpoint has already been taken.
     fn append(&self, _epoch: &Epoch<'_>) -> Result<()> {
@@ -213,7 +219,7 @@ pub trait Publish: Send + Sync + 'static {
     }
 
     /// Receives the bytes that a writer on a cluster has
-    /// [relayed](crate::checkpoint::Remote::relay). See [`Reach`].
+    /// [relayed](crate::checkpoint::Remote::relay) (sent) to the application. See [`Reach`].
     fn receive(&self, _bytes: Vec<u8>) -> Result<()> {
         Ok(())
     }
@@ -266,8 +272,9 @@ pub trait Writer<T>: Send {
         Poll::Ready(Ok(()))
     }
 
-    /// Hands the output written since the last checkpoint to this checkpoint, as committables or as
-    /// list-state items. A writer that stages nothing must not return until its output is durable.
+    /// Hands the output written since the previous checkpoint to the checkpoint that is being
+    /// taken, as committables or as list-state items. A writer that stages nothing must not return
+    /// until its output is durable.
     fn stage(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
         Ok(())
     }
@@ -296,15 +303,16 @@ pub struct SinkInfo {
     /// stay beside their replacements.
     pub needs_retractions: bool,
     /// Whether the job waits for the application to read the sink. Such a job cannot be started
-    /// with a call that blocks until the job ends, because each would wait for the other.
+    /// with a call that blocks until the job ends, because the job and the application would wait
+    /// for each other.
     pub waits_for_host: bool,
     /// The path or URL that the sink overwrites. No other sink may have the same target.
     pub target: Option<String>,
     /// The full address that the sink writes to on a server, without secrets. If a finished job is
-    /// run again on its checkpoints with a different address, it fails validation instead of
+    /// run again on its checkpoints with a different address, the job fails validation instead of
     /// appearing to have written to that address.
     pub address: Option<String>,
-    /// The files that the sink writes. No source of the pipeline may read them.
+    /// The files that the sink writes. No source of the pipeline may read these files.
     pub files: Option<OutputFiles>,
     /// Whether the sink discards its elements, so that nothing is lost if the job ends early.
     pub discards: bool,
@@ -315,14 +323,14 @@ pub struct SinkInfo {
     pub delivery: Delivery,
     /// The processes that can write the output.
     pub reach: Reach,
-    /// The guarantee requested for this sink, which overrides the job's guarantee.
+    /// The delivery guarantee requested for this sink, which overrides the job's guarantee.
     pub guarantee: Option<Guarantee>,
 }
 
 /// A file that a sink writes, or a folder that it fills.
 #[derive(Clone, Debug)]
 pub struct OutputFiles {
-    /// The path, as the program gave it.
+    /// The path, as the application gave it.
     pub path: PathBuf,
     /// Whether the path names a folder.
     pub is_folder: bool,
@@ -341,20 +349,20 @@ impl SinkInfo {
 
 /// The processes that can write to a sink, which decides whether the sink works on a cluster.
 ///
-/// For `Console` and `Memory`, the writers relay their output to the program that submitted the
-/// job, and [`Publish`] runs in that program.
+/// For `Console` and `Memory`, the writers on a cluster send their output to the application, and
+/// [`Publish`] runs in the application.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reach {
     /// Any process can write the output.
     #[default]
     Anywhere,
-    /// The output is the program's standard output or a similar stream. Writers relay to it.
+    /// The output is the application's standard output or a similar stream.
     Console,
-    /// The output is in the program's memory. Writers relay to it.
+    /// The output is in the application's memory.
     Memory,
-    /// The output is in the program's memory, and the writers must run there too. On a cluster, the
-    /// sink fails validation.
+    /// The output is in the application's memory, and the writers must run in the application's
+    /// process. On a cluster, the sink fails validation.
     Local,
 }
 

@@ -18,7 +18,7 @@ use crate::time::Timestamp;
 pub struct Counters {
     /// The elements that the step has received.
     pub received: Counter,
-    /// The elements that the step has emitted on its first output.
+    /// The elements that the step has emitted on its main output (output 0).
     pub emitted: Counter,
     /// The elements that arrived behind the input watermark, counted once for each window that they
     /// were late for.
@@ -38,7 +38,8 @@ pub struct Counters {
     /// The size of a source's unread backlog, once the source has reported it. The unit is records,
     /// unless the source documents another.
     pub lag: Mutex<Option<u64>>,
-    /// Whether a source has ended, or has caught up with its input and asks the job to stop.
+    /// Whether a source has ended, or has caught up with its input and is configured to stop the
+    /// job at that point.
     pub has_read_all: AtomicBool,
     /// The elements that were dropped as too late. They are recorded only if a test has initialised
     /// this field.

@@ -96,7 +96,7 @@ pub struct Summary {
 
 impl Summary {
     /// Returns the quantile at `fraction`, where 0 gives the least number and 1 the greatest. The
-    /// result is accurate to within 0.8%.
+    /// result is within 0.8% of the true quantile.
     pub fn quantile(&self, fraction: f64) -> Option<f64> {
         self.histogram.quantile(fraction)
     }

@@ -13,13 +13,14 @@ use crate::metrics::counters::Counters;
 use crate::model::batch::{Batch, ControlMessage};
 use crate::time::Timestamp;
 
-/// The buffer for one call to a [`Reader`](super::Reader). It takes elements, and the watermark and
-/// processing-time updates between them.
+/// The buffer for one call to a [`Reader`](super::Reader). The reader adds elements, and the
+/// watermark and processing-time updates between them.
 ///
 /// A source with event times adds elements with the `_at` methods. Any other source uses `push` and
 /// `extend`.
 pub struct Chunk<'a, T> {
-    /// The elements and updates that have been added, which go downstream as one batch.
+    /// The elements and updates that have been added, which go downstream together as one batch
+    /// (bundle).
     pub(crate) batch: &'a mut Batch<T>,
     /// The records that could not be decoded, or `None` if a bad record fails the job.
     pub(crate) rejects: Option<&'a mut Vec<Reject>>,
@@ -78,7 +79,7 @@ impl<T> Chunk<'_, T> {
             .push_control_message(ControlMessage::Watermark(time));
     }
 
-    /// Advances processing time. This is only for a source that supplies its own,
+    /// Advances processing time. This method is only for a source that supplies its own,
     /// [recorded](super::Clock::Recorded) processing time in place of the wall clock.
     pub fn clock(&mut self, time: Timestamp) {
         self.batch.push_control_message(ControlMessage::Clock(time));
@@ -107,7 +108,8 @@ impl<T> Chunk<'_, T> {
         self.attempt
     }
 
-    /// Sends a notice to the person who operates the job. The runner adds the step's name.
+    /// Sends a notice to the person who operates the job. The runner adds the name of the source's
+    /// step in the pipeline.
     pub fn say(&mut self, notice: impl Into<String>) {
         self.notices.push(notice.into());
     }

@@ -3,9 +3,10 @@
 //! that the user sets.
 //!
 //! One mistyped date would otherwise move the watermark months ahead and make all later elements
-//! late. So a *jump*, an event time far ahead of the greatest, counts only when the next element
-//! confirms it, by not being far behind it. The watermark then moves just before the confirming
-//! element, so that element is exactly as late as if the jump had counted at once.
+//! late. So a *jump*, an event time far ahead of the greatest so far, counts only when the next
+//! element confirms the jump, by having an event time that is not far behind the jump's. The
+//! watermark then moves just before the confirming element, so that element is exactly as late as
+//! if the jump had counted at once.
 
 use std::time::Duration;
 
@@ -13,11 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
 
-/// The smallest jump that needs confirmation, unless the watermark's lag is longer. It is well
-/// under a day, the smallest error of a mistyped date.
+/// The smallest step forward in event time that needs confirmation. If the watermark's lag is
+/// longer, the lag is used instead. The value is well under a day, the smallest error of a mistyped
+/// date.
 const MIN_JUMP: Duration = Duration::from_secs(12 * 3600);
-/// The distance from the wall clock within which a time needs no confirmation, because a live
-/// stream has such times after any pause.
+/// The distance from the wall clock within which a time needs no confirmation, because after a long
+/// pause a live stream legitimately jumps to the present.
 const WALL_CLOCK_TOLERANCE: Duration = Duration::from_secs(3600);
 
 /// The event-time progress of one split. Checkpoints store it, so that a restored run has the same
@@ -84,7 +86,8 @@ impl WatermarkEstimator {
     }
 
     /// Accepts and returns the time of the split's only element, if no time has been accepted yet.
-    /// This is called when the split has no more input for now, so nothing contradicts that time.
+    /// This method is called when the split has no more input for now, so nothing contradicts that
+    /// time.
     pub(crate) fn accept_only_element(&mut self) -> Option<Timestamp> {
         if self.greatest != Timestamp::MIN {
             return None;

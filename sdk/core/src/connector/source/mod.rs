@@ -117,8 +117,8 @@ pub trait Source: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
-    /// Describes a position in a few words for `panewise inspect`, the command that prints a
-    /// checkpoint, if its serialized form is too long to read.
+    /// Describes a read position in a few words, if the position's serialized form is too long to
+    /// read. `panewise inspect`, the command that prints a checkpoint, shows the description.
     fn summary(&self, _rest: &Self::Split) -> Option<String> {
         None
     }
@@ -147,16 +147,17 @@ pub struct Position<S> {
 /// Reads one split, of type `S`.
 pub trait Reader<T, S>: Send {
     /// Adds the available elements to `chunk`, up to its [room](Chunk::room). This method should
-    /// not block for long, because the engine may call it up to sixteen times in a row before it
-    /// handles a checkpoint or a stop.
+    /// not block for long, because the engine may call it up to sixteen times in a row before the
+    /// engine handles a checkpoint or a request to stop the job.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read>;
 
     /// Returns a split that holds exactly the elements that this reader has not yet produced.
     /// Checkpoints store that split.
     fn rest(&self) -> S;
 
-    /// Returns whether [`rest`](Self::rest) is accurate now. It may not be in the middle of a
-    /// transaction. Before a checkpoint, the engine keeps reading until this method returns true.
+    /// Returns whether [`rest`](Self::rest) is accurate now. In the middle of a transaction, for
+    /// example, `rest` might not be accurate. Before a checkpoint, the engine keeps reading until
+    /// this method returns true.
     fn can_pause(&self) -> bool {
         true
     }
@@ -185,9 +186,9 @@ pub enum Read {
     Pending,
     /// Like `Pending`, but the reader is also called again at this wall-clock time.
     PendingUntil(Timestamp),
-    /// Input exists that the reader cannot produce yet, so the reader is neither caught up nor
-    /// idle. It is called again when it wakes the waker, or at this wall-clock time if one is
-    /// given.
+    /// Input exists that the reader cannot produce yet, so the reader has not caught up, and the
+    /// watermark keeps waiting for its split. The reader is called again when it wakes the waker,
+    /// or at this wall-clock time if one is given.
     Fetching(Option<Timestamp>),
     /// The split has ended.
     Done,
@@ -224,7 +225,8 @@ impl SplitRequest {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SourceInfo {
-    /// Whether the source ends by itself and is processed in batch mode, as opposed to streaming.
+    /// Whether the source ends by itself and is processed in batch mode, as opposed to streaming. A
+    /// replay is `finite` but not `bounded`.
     pub bounded: bool,
     /// Whether the elements have event times.
     pub timed: bool,
@@ -234,8 +236,8 @@ pub struct SourceInfo {
     pub clock: Clock,
     /// Whether a stream's splits are read one after another, and not concurrently.
     pub sequential: bool,
-    /// Whether the splits were written concurrently. A replay then reads them concurrently, even
-    /// though the source is bounded.
+    /// Whether the splits were written concurrently, like the partitions of a Kafka topic. A replay
+    /// then reads the splits concurrently, even though the source is bounded.
     pub is_partitioned: bool,
     /// Whether the source is known to end, even if it is processed as a stream, as a replay is.
     pub finite: bool,
@@ -254,14 +256,14 @@ pub struct SourceInfo {
     /// *idle*, so that the watermark advances without it. The default is ten seconds. `None` waits
     /// forever.
     pub idle_after: Option<Duration>,
-    /// Whether an idle split's watermark advances by the length of its silence. Otherwise an idle
-    /// split is left out of the watermark.
+    /// Whether an idle split's watermark advances by the time for which the split has had no
+    /// elements. Otherwise an idle split is left out of the watermark.
     pub advances_when_idle: bool,
-    /// The name of the input, such as a file's path. A checkpoint uses it to tell this source from
-    /// others.
+    /// The name of the input, such as a file's path. A checkpoint uses the name to tell this source
+    /// from others.
     pub target: Option<String>,
     /// The full address that the source reads on a server, without secrets. If a finished job is
-    /// run again on its checkpoints with a different address, it fails validation instead of
+    /// run again on its checkpoints with a different address, the job fails validation instead of
     /// appearing to have read that address.
     pub address: Option<String>,
     /// For a file source, a function that returns whether the path or glob in `target` matches a
@@ -274,7 +276,8 @@ pub struct SourceInfo {
 pub enum Rereading {
     /// The source can go back at any time.
     Always,
-    /// The source can go back only when the program is run again, as with an iterator.
+    /// The source can go back only when the program is run again, and not on a restart within the
+    /// same process. An iterator is such a source.
     InNewRun,
     /// The server redelivers input that was not [acknowledged](Source::acknowledge), so a crash may
     /// repeat some elements. Without checkpoints the source acknowledges at once, which the user
@@ -301,7 +304,8 @@ impl SourceInfo {
             || (self.rereading == Rereading::Redelivery && !is_durable)
     }
 
-    /// Returns how long a split must be silent to become idle, or `None` if splits never do.
+    /// Returns how long a split must have no elements to become idle, or `None` if splits never
+    /// become idle.
     pub(crate) fn idle_timeout(&self) -> Option<Duration> {
         if self.bounded || self.watermark == Watermark::None {
             None
@@ -340,8 +344,8 @@ pub enum Watermark {
     /// The watermark does not move until the input ends.
     #[default]
     None,
-    /// Elements may arrive behind the watermark, so a step that groups by key and window must say
-    /// what happens to *too-late* elements, whose window has expired.
+    /// Elements may arrive behind the watermark, so the window settings of a step that groups by
+    /// key and window must say what happens to *too-late* elements, whose window has expired.
     Estimated,
     /// No element should arrive behind the watermark. A too-late element fails the job, unless the
     /// window's settings give another policy.
