@@ -1,4 +1,5 @@
-//! Batches, the unit in which elements travel between operators.
+//! Batches, the unit in which elements travel between operators. A batch is like a bundle in Beam,
+//! and is used for bounded and unbounded input alike.
 //!
 //! A batch has a vector of values, columns that hold each element's metadata, and the control
 //! messages that fall between the elements. An element's index in its batch is its *row*.
@@ -35,14 +36,15 @@ pub enum ControlMessage {
     /// The end of a group of changes that a source, grouping or stateful step emitted together.
     /// Each retraction before this message has been followed by its replacement.
     Settled,
-    /// The sender becomes idle (`true`) or active again (`false`). An idle sender does not hold
-    /// back its receivers' watermarks.
+    /// The sender becomes idle (`true`) or active again (`false`). An idle sender has no input for
+    /// now, and does not hold back its receivers' watermarks.
     Idle(bool),
     /// The sources have emitted all the input that existed when they were opened.
     CaughtUp,
     /// The input has had an element with this event time. When the input ends, timers up to the
-    /// greatest such time fire as if the watermark had advanced to that time. The message makes
-    /// this independent of the worker or branch that the element went to.
+    /// greatest such time fire as if the watermark had advanced to that time. With this message,
+    /// the same timers fire whichever parallel instance or branch of the pipeline the element went
+    /// to.
     GreatestTime(Timestamp),
 }
 
@@ -217,7 +219,8 @@ impl<T> Default for Batch<T> {
 }
 
 impl<T> Batch<T> {
-    /// Creates an empty batch with capacity for `count` panes.
+    /// Creates an empty batch with capacity for `count` elements that each have a time, a window
+    /// and a pane.
     pub(crate) fn of_panes(count: usize) -> Self {
         Self {
             values: Vec::with_capacity(count),
@@ -312,7 +315,8 @@ impl<T> Batch<T> {
     }
 }
 
-/// The most that an element-wise step can do to its elements. The planner assumes nothing more.
+/// The kind of change that an element-wise step may make to its elements. Validation and planning
+/// rely on the step doing no more than its variant allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mapping {
@@ -504,9 +508,9 @@ impl<T> Cursor<T> {
     }
 }
 
-/// Returns the limit for a [`ControlMessage::GreatestTime`], which is a year after the wall-clock
-/// time `now`. A later date is a typo or stands for "never", and a timer that keeps setting itself
-/// again would fire for hours to reach that date.
+/// Returns the upper limit for the time in a [`ControlMessage::GreatestTime`]. The limit is a year
+/// after the wall-clock time `now`. A later date is a typo or stands for "never", and a timer that
+/// keeps setting itself again would fire for hours to reach that date.
 pub(crate) fn greatest_time_limit(now: Timestamp) -> Timestamp {
     now + crate::time::days(365)
 }

@@ -1,9 +1,10 @@
 //! References to the rows of a columnar batch, such as an Arrow record batch.
 //!
 //! A collection of [`RowRef`]s is how columnar data travels through a pipeline. Each reference is
-//! an ordinary element, so its event time, window, pane and retraction flag travel beside it, and
-//! watermarks fall between the same rows as they would for any other element type. A step that works
-//! by column takes the references in [runs](RowRef::runs) that share a batch.
+//! an ordinary element, so it has its own event time, window, pane and retraction flag, and
+//! watermarks fall between the same rows as they would for any other element type. A transform that
+//! works on whole columns divides the references into [runs](RowRef::runs), which are consecutive
+//! references to the same batch.
 
 use std::sync::Arc;
 

@@ -10,7 +10,7 @@ use chrono::{DateTime, Datelike, TimeZone, Utc};
 
 pub use spelling::{DateOrder, ParseTimestampError, Spelling, Zone};
 
-/// Time zones and calendar windows apply only to years strictly between minus and plus this limit.
+/// Time zones and calendar windows apply only to years whose absolute value is below this limit.
 const CALENDAR_YEAR_LIMIT: i32 = 200_000;
 
 /// An instant, as a signed count of microseconds since the Unix epoch.

@@ -1,5 +1,5 @@
 //! Parses dates and times in the formats that people write, with an optional date order and time
-//! zone.
+//! zone. A `Spelling` holds those two parsing options.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -13,8 +13,8 @@ use super::Timestamp;
 use super::text::{NAMED_TIMESTAMPS, parse_extended_year, parse_utc};
 use crate::error::Error;
 
-/// The date formats that have only one reading. A date that starts with a numeric day and month is
-/// ambiguous, and needs a [`DateOrder`].
+/// The date formats that have only one interpretation. A date that starts with a numeric day and
+/// month is ambiguous, and needs a [`DateOrder`].
 const UNAMBIGUOUS_DATE_FORMATS: [&str; 11] = [
     "%Y-%m-%d",
     "%Y/%m/%d",
@@ -108,8 +108,8 @@ impl Zone {
         format!("there is no time zone `{name}`; give a name such as America/New_York or UTC")
     }
 
-    /// Returns the first instant of a date in the zone. That is later than midnight if the clocks
-    /// skip midnight, and is in the next day if they skip the whole date.
+    /// Returns the first instant of a date in the zone. That is later than midnight if a clock
+    /// change skips midnight, and is in the next day if a clock change skips the whole date.
     pub fn start_of_day(self, date: NaiveDate) -> Option<Timestamp> {
         let midnight = date.and_time(NaiveTime::MIN);
         (0..=48 * 60)
@@ -118,7 +118,8 @@ impl Zone {
             .map(Timestamp::from)
     }
 
-    /// Returns the zone's local time at `time`, or `None` if `time` is beyond the calendar's range.
+    /// Returns the zone's local time at `time`, or `None` if `time` is 200,000 years or more from
+    /// the year 0.
     pub fn local(self, time: Timestamp) -> Option<DateTime<FixedOffset>> {
         let utc = time.to_calendar_time()?;
         Some(utc.with_timezone(&self.0).fixed_offset())
@@ -149,8 +150,9 @@ pub struct Spelling {
 }
 
 impl Spelling {
-    /// The name of the newtype struct that a [`Timestamp`] requests from a deserializer. A file
-    /// format recognises timestamps by this name, and can then apply a `Spelling`.
+    /// The name of the newtype struct that a [`Timestamp`] requests from a deserializer. The
+    /// deserializer of a file format, such as CSV, recognises timestamps by this name, and can then
+    /// apply a `Spelling`.
     pub const SERDE_NAME: &str = "Timestamp";
 
     /// Parses a time. A date without a time of day means the start of that date.
@@ -182,7 +184,7 @@ impl Spelling {
         let (date, time, offset) = self.split_date_time(text).ok_or_else(|| error(None))?;
         let local = date.and_time(time.unwrap_or(NaiveTime::MIN));
         match (offset.trim(), self.zone) {
-            // A date exists even if the clocks skip its midnight, or show that midnight twice.
+            // A date without a time is valid even if a clock change skips or repeats its midnight.
             ("", Some(zone)) if time.is_none() => {
                 zone.start_of_day(date).ok_or_else(|| error(None))
             }
@@ -200,8 +202,9 @@ impl Spelling {
         }
     }
 
-    /// Parses the forms that `parse_utc` knows. Returns `None` for any other text, and for a local
-    /// time that the zone's clocks skip or show twice.
+    /// Parses the commonest forms with the fast parser `parse_utc`, such as `2013-01-31 14:30:00`.
+    /// Returns `None` for any other text, and for a local time that a clock change in the zone
+    /// skips or repeats.
     #[inline]
     fn parse_common_form(self, text: &str) -> Option<Timestamp> {
         let as_if_utc = parse_utc(text.as_bytes())?;

@@ -49,7 +49,8 @@ impl FromStr for Timestamp {
 fn digit_pairs(chars: u64, pattern: &[u8; 8]) -> Option<u64> {
     // After the XOR, a digit has its value and a matching separator is zero.
     let digits = chars ^ u64::from_le_bytes(*pattern);
-    // Adding the headroom sets the top bit of each byte that is above its greatest valid value.
+    // Each byte of `headroom` is 0x7f minus the greatest valid value at that position. Adding
+    // `headroom` therefore sets the top bit of each byte that is too great.
     let headroom =
         u64::from_le_bytes(pattern.map(|byte| if byte == b'0' { 0x7f - 9 } else { 0x7f }));
     let is_valid = (digits | digits.wrapping_add(headroom)) & u64::from_le_bytes([0x80; 8]) == 0;
@@ -106,18 +107,18 @@ fn days_since_epoch(year: u32, month: u32, day: u32) -> i64 {
     let months_since_march = if month > 2 { month - 3 } else { month + 9 };
     let days_before_year = year * 365 + year / 4 - year / 100 + year / 400;
     let days_before_month = (153 * months_since_march + 2) / 5;
-    // The constant is the value of the same sum for 1970-01-01.
+    // 719,469 is the value of the same sum for 1970-01-01.
     i64::from(days_before_year + days_before_month + day) - 719_469
 }
 
 impl Timestamp {
     /// The name of the newtype struct that wraps the text of a serialised timestamp with an
     /// extended year. The checkpoint encoder recognises this name, and stores such a timestamp as
-    /// its microseconds.
+    /// its microseconds since the Unix epoch.
     pub(crate) const EXTENDED_YEAR_SERDE_NAME: &str = "$panewise::FarTimestamp";
 
-    /// Returns whether the year does not fit in the four digits of RFC 3339. The timestamps that
-    /// have names do not count.
+    /// Returns whether the year does not fit in the four digits of RFC 3339. The `NAMED_TIMESTAMPS`
+    /// do not count.
     #[inline]
     fn has_extended_year(self) -> bool {
         !FOUR_DIGIT_YEARS.contains(&self.0)
@@ -130,7 +131,8 @@ impl Timestamp {
 pub(super) fn parse_extended_year(text: &str) -> Option<Timestamp> {
     let year_end = text.strip_prefix(['+', '-'])?.find('-')? + 1;
     let year: i64 = text[..year_end].parse().ok()?;
-    // chrono parses the same date in the cycle that starts in 2000, which is cycle number 5.
+    // The date is moved into the 400-year cycle that starts in 2000, where chrono can parse it, and
+    // is then moved back. That cycle is number 5, counting from the year 0.
     let shifted = format!("{}{}", 2000 + year.rem_euclid(400), &text[year_end..]);
     let shifted = Timestamp::from(DateTime::parse_from_rfc3339(&shifted).ok()?);
     let cycles = i128::from(year.div_euclid(400) - 5);
@@ -200,8 +202,8 @@ impl fmt::Display for Timestamp {
         if let Some(text) = format_utc(*self) {
             return f.pad(text.as_str());
         }
-        // chrono does not cover every year, so an extended year is shifted by whole cycles towards
-        // 1970, formatted, and shifted back.
+        // chrono does not cover every year, so an extended year is shifted by whole 400-year cycles
+        // towards 1970, formatted, and shifted back.
         let cycles = self.0 / CYCLE_MICROS;
         let time = Self(self.0 - cycles * CYCLE_MICROS)
             .to_chrono()
@@ -260,8 +262,9 @@ impl<'de> Deserialize<'de> for Timestamp {
             }
         }
 
-        // A file format recognises a timestamp by this name, and can then apply the date order and
-        // time zone (the `Spelling`) that the user has configured.
+        // The deserializer of a file format, such as CSV, recognises a timestamp by this name, and
+        // can then apply the date order and time zone (the `Spelling`) that the user has
+        // configured.
         deserializer.deserialize_newtype_struct(Spelling::SERDE_NAME, TimestampVisitor)
     }
 }

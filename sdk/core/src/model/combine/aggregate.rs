@@ -12,8 +12,9 @@ use super::{
 use crate::error::{BoxError, Result};
 use crate::spill::SpillWriter;
 
-/// A builder of combiners over values of the type `V`, which fixes `V` so that the closures need no
-/// type annotations. See [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
+/// A builder of combiners over values of the type `V`. The builder pins down `V`, so that the
+/// closures need no type annotations. See
+/// [`aggregate_per_key`](crate::PCollection::aggregate_per_key).
 #[derive(Debug)]
 pub struct Aggregates<V>(PhantomData<fn(V)>);
 
@@ -165,7 +166,8 @@ impl<V, P, C: CombineFn<P>, F: Fn(&V) -> P + Send + Sync + 'static> CombineFn<V>
     }
 }
 
-/// Implements [`CombineFn`] for a tuple. Each element is given as a type parameter and an index.
+/// Implements [`CombineFn`] for a tuple. The arguments are the type parameter and the index of each
+/// of the tuple's fields.
 macro_rules! tuple {
     ($($C:ident $i:tt)+) => {
         /// A tuple of combiners gives the tuple of their results.

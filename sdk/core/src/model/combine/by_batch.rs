@@ -1,8 +1,8 @@
-//! The traits for a grouping that computes its keys and aggregates a batch at a time, as suits
-//! columnar data.
+//! The traits for a *grouping* (a step that aggregates by key and window) that computes its keys
+//! and aggregates for a whole batch (bundle) of elements at a time, as suits columnar data.
 //!
 //! A *partial aggregate* is the accumulator of some of a key's values, which is computed before the
-//! shuffle. A *slice* is a stretch of event time that lies wholly inside or outside any window.
+//! shuffle. A *slice* is a stretch of event time that no window boundary crosses.
 
 use super::CombineFn;
 use crate::element::{Data, Key};
@@ -20,7 +20,7 @@ pub trait BatchGrouping<T>: Send + Sync + 'static {
     type Value: Data;
     /// The type of the combiner.
     type Combiner: CombineFn<Self::Value>;
-    /// The table of one worker's partial aggregates.
+    /// The table of partial aggregates that each parallel instance keeps before the shuffle.
     type Partials: PartialAggregates<T, Self::Key, <Self::Combiner as CombineFn<Self::Value>>::Accumulator>;
 
     /// Returns the combiner.
@@ -33,11 +33,14 @@ pub trait BatchGrouping<T>: Send + Sync + 'static {
     fn partials(&self) -> Self::Partials;
 }
 
-/// A table of accumulators of type `A`, by slice and key. No element is ever retracted from it.
+/// A table of accumulators of type `A`, by slice and key. Elements are only ever added to an
+/// accumulator, and are never retracted (removed again).
 ///
-/// Slices have small numbers, and a number is used again after its slice has been taken.
+/// The caller identifies each slice by a small number, and reuses a number after `take` has removed
+/// its slice.
 pub trait PartialAggregates<T, K, A>: Send + 'static {
-    /// Adds each element to its key's accumulator in the slice at the same position in `slices`.
+    /// Adds each element to the accumulator for its key and slice. `slices[i]` is the slice of
+    /// `elements[i]`.
     fn add(&mut self, elements: &[T], slices: &[u32]) -> Result<()>;
 
     /// Removes and returns the keys and accumulators of a slice. A key may be listed several times.

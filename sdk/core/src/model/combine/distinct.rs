@@ -30,8 +30,9 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
     }
 
     fn merge(&self, counts: &mut BTreeMap<V, u64>, mut other: BTreeMap<V, u64>) {
-        // Equal values can differ, as the decimals 1.0 and 1.00 do. The value from `other` is kept,
-        // because in a sliding window it is the later one, and so the last to be subtracted.
+        // Values that compare as equal can still differ, as the decimals 1.0 and 1.00 do. The value
+        // from `other` is kept. A sliding window merges later values in and subtracts the earliest,
+        // so that value stays in the window the longest.
         if counts.len() < other.len() {
             std::mem::swap(counts, &mut other);
             for (earlier_value, count) in other {

@@ -1,10 +1,10 @@
 //! Sums floats without rounding, so that the result depends neither on the order of the values nor
 //! on values that were added and later removed (retracted).
 //!
-//! Every finite `f64` is a whole multiple of 2^-1074, which is called a *unit* here. The sum is kept
-//! as a number of units. Values of similar sizes are summed in one shifted `i128`. What does not fit
-//! there is kept in digits of base 2^64. Each digit is an `i128`, which is wide enough to defer all
-//! carries until the result is read.
+//! Every finite `f64` is a whole multiple of 2^-1074, which is called a *unit* here. The sum is
+//! kept as a number of units. Values of similar sizes are summed in one shifted `i128`. What does
+//! not fit in that `i128` is kept in digits of base 2^64. Each digit is an `i128`, which is wide
+//! enough to defer all carries until the result is read.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -16,7 +16,7 @@ const POSITIVE_INFINITY: usize = 0;
 const NEGATIVE_INFINITY: usize = 1;
 const NOT_A_NUMBER: usize = 2;
 
-/// The exact sum of some floats. Checkpoints store it as its digits.
+/// The exact sum of some floats. Checkpoints store the sum as `Digits`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Digits", into = "Digits")]
 pub struct ExactSum {
@@ -113,8 +113,9 @@ impl ExactSum {
     }
 }
 
-/// Rounds `magnitude << shift` units to a float. `magnitude` must not be zero. `has_lower_bits` says
-/// that the true value is a little greater.
+/// Rounds `magnitude << shift` units to a float. `magnitude` must not be zero. `has_lower_bits`
+/// says that nonzero bits below `magnitude` were cut off, so that the true value is a little
+/// greater.
 fn round_shifted(
     magnitude: u128,
     shift: i32,
@@ -123,7 +124,8 @@ fn round_shifted(
 ) -> f64 {
     let zeros = magnitude.leading_zeros();
     let leading = magnitude << zeros;
-    // The lowest bit stands for all the bits that follow, so that a near-tie is not rounded as a tie.
+    // The lowest bit stands for all the bits that follow, so that a value just above the midpoint
+    // of two floats is not rounded as the midpoint.
     let is_inexact = leading as u64 != 0 || has_lower_bits;
     let exponent = shift + 64 - zeros as i32 - 1074;
     // The scale is applied in two halves, because 2^`exponent` may be outside the range of `f64`.
@@ -139,7 +141,8 @@ impl From<ExactSum> for Digits {
         if { sum.significand.0 } != 0 {
             digits.add_shifted(sum.significand.0, sum.shift);
         }
-        // Equal sums must be stored alike, so the carries are applied, and outer zeros are dropped.
+        // Equal sums must be stored alike, so the carries are applied, and zero digits at both ends
+        // are dropped.
         let (sign, magnitude) = digits.sign_and_magnitude();
         let start = magnitude.iter().position(|&digit| digit != 0);
         let end = magnitude
@@ -178,7 +181,7 @@ impl From<Digits> for ExactSum {
 struct Digits {
     /// The range of digits that values have touched, lowest first.
     digits: SmallVec<[WideSum; 3]>,
-    /// The position of `digits[0]`, whose unit is 2^(64 × `lowest` − 1074).
+    /// The position of `digits[0]`, whose place value is 2^(64 × `lowest` − 1074).
     lowest: usize,
     /// The number of values that were +∞, −∞ and NaN, in that order. Checkpoints store this array.
     special: [i64; 3],
@@ -329,7 +332,8 @@ mod tests {
         }
     }
 
-    /// The hardware rounds the sum of two floats correctly, and the noise cancels exactly.
+    /// The expected value is `a + b`, because the hardware rounds the sum of two floats correctly,
+    /// and `noise` and `-noise` cancel exactly.
     #[test]
     fn it_rounds_as_one_addition_does() {
         let mut random = SmallRng::seed_from_u64(1);

@@ -169,8 +169,7 @@ impl<V> GroupIter<V> {
         let Remainder { spilled, values } = self.rest.as_deref_mut()?;
         while let Some(extent) = spilled.extents.front_mut() {
             // An iterator cannot return an error, and must not end early. So a read error becomes a
-            // panic, which the pipeline step that runs the iterating code catches and turns back
-            // into the error.
+            // panic, which is caught around the user's code and turned back into the error.
             let block = (spilled.next_block)(extent)
                 .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)));
             spilled.len -= block.len();
@@ -238,8 +237,8 @@ impl<V: Data> CombineFn<V> for ToGroup {
     }
 
     fn merge(&self, group: &mut Group<V>, mut other: Group<V>) {
-        // Copying the shorter group keeps the cost of a long series of session merges at O(n log
-        // n).
+        // Copying the shorter group keeps the cost at `O(n log n)` for a long series of merges of
+        // session windows.
         if group.len() < other.len() {
             std::mem::swap(group, &mut other);
         }

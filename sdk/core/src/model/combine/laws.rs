@@ -34,7 +34,7 @@ pub fn check_laws<V, C: CombineFn<V>>(combiner: &C, values: &[V]) -> Result<()> 
         return Ok(());
     }
     // Results are compared by their encodings. A result that is an error, such as an overflow,
-    // equals any other error.
+    // counts as equal to any other error.
     let outcome = |accumulator: &_| {
         combiner
             .result(accumulator)

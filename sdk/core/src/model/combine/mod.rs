@@ -33,7 +33,8 @@ pub use sketches::{ApproxDistinct, ApproxQuantiles, Cardinality, Histogram, Samp
 /// # Laws
 /// A runner may add values in any order, and may divide them among accumulators and merge those in
 /// any way. The result must not depend on these choices. Merging an [`empty`](Self::empty)
-/// accumulator must change nothing. Both [`check_laws`] and the `direct` runner test these laws.
+/// accumulator must change nothing. Both [`check_laws`] and the `direct` runner (which is meant for
+/// tests) check these laws.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -97,7 +98,8 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         self.merge(accumulator, later);
     }
 
-    /// Spills the accumulator's values to disk, if the combiner does not need them in memory.
+    /// Moves the accumulator's values to disk to save memory, if the combiner does not need them in
+    /// memory.
     #[doc(hidden)]
     fn spill(&self, _accumulator: &mut Self::Accumulator, _writer: &mut SpillWriter) -> Result<()> {
         Ok(())
@@ -127,8 +129,8 @@ pub trait CombineFn<V>: Send + Sync + 'static {
         false
     }
 
-    /// Undoes the merge of `part` into the accumulator. Sliding windows use this method to keep a
-    /// running total.
+    /// Undoes an earlier merge of the accumulator `part` into `accumulator`. Sliding windows use
+    /// this method to keep a running total.
     #[doc(hidden)]
     fn subtract(&self, _accumulator: &mut Self::Accumulator, _part: &Self::Accumulator) {}
 
@@ -145,7 +147,8 @@ pub trait CombineFn<V>: Send + Sync + 'static {
     }
 
     /// Returns the name that identifies the combiner in a checkpoint. A restore fails validation if
-    /// the accumulators were stored under another name. The default is the name of the type.
+    /// the accumulators were stored under another name. The default is the name of the combiner's
+    /// Rust type.
     fn name(&self) -> String {
         let path = std::any::type_name::<Self>();
         path.split('<')

@@ -161,7 +161,7 @@ impl<V> CombineFn<V> for Count {
 }
 
 /// A combiner that sums the values. A sum of integers fails only if a pane's result does not fit in
-/// the type. A sum of floats is exact, and is rounded once.
+/// the values' integer type. A sum of floats is exact, and is rounded once.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum;
 

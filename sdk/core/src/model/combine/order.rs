@@ -2,7 +2,7 @@
 //!
 //! If values compare as equal but differ, any of them may be kept. The result can thus depend on
 //! the order of the values, which is why `is_exact` is false. NaN counts as both the least and the
-//! greatest value, so that a NaN is never lost.
+//! greatest value, so a NaN in the input always shows in the result.
 
 use std::cmp::Ordering;
 
@@ -75,8 +75,8 @@ extreme!(
     Ordering::Greater
 );
 
-/// A combiner that finds this many of the greatest values, greatest first. For the least values,
-/// wrap them in [`std::cmp::Reverse`].
+/// A combiner that finds the `n` greatest values, greatest first, where `n` is its field. For the
+/// least values, wrap them in [`std::cmp::Reverse`].
 #[derive(Clone, Copy, Debug)]
 pub struct Top(pub usize);
 

@@ -1,9 +1,9 @@
 //! Adds support for retractions to any combiner, at the cost of keeping all the values.
 //!
-//! A *retraction* removes a value that was added earlier. It is matched with that value by their
-//! canonical encodings (equal values encode to equal bytes), so values need no `Eq`. The values are
-//! the leaves of a tree of cached accumulators, so a result after one change costs O(log n) merges
-//! instead of n additions.
+//! A *retraction* removes a value that was added earlier. The retraction is matched with that value
+//! by comparing their canonical encodings (equal values encode to equal bytes), so values need no
+//! `Eq`. The values are the leaves of a tree of cached accumulators, so a result after one change
+//! costs O(log n) merges instead of n additions.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub(crate) struct Retained<C>(pub(crate) Arc<C>);
 /// value whose type has gained a field still matches its retraction.
 #[derive(Clone)]
 pub(crate) struct Multiset<V, A> {
-    /// The leaves of the tree, in order of arrival. A retraction leaves a hole.
+    /// The leaves of the tree, in order of arrival. A retraction leaves a *hole* (`None`).
     values: Vec<Option<V>>,
     /// The number of holes in `values`.
     holes: usize,

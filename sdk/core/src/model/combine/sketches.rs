@@ -149,8 +149,8 @@ impl<V: Data> CombineFn<V> for ApproxDistinct {
     }
 }
 
-/// A histogram that counts numbers after rounding them to seven significant bits. The rounding is
-/// within 0.8%, and is exact for integers up to 128.
+/// A histogram that counts numbers after rounding them to seven significant bits. Rounding changes
+/// a number by at most 0.8%, and leaves integers up to 128 unchanged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram(BTreeMap<i32, u64>);
 
@@ -196,8 +196,8 @@ impl Histogram {
     }
 }
 
-/// A combiner that estimates the quantiles at these fractions, where 0 is the least value and 1 the
-/// greatest.
+/// A combiner that estimates the quantile at each fraction in its field, where 0 is the least value
+/// and 1 the greatest.
 ///
 /// Each estimate is within 0.8% of the true quantile. NaN is ignored. The result is empty only if
 /// there are no values. An accumulator has at most 64 buckets between each power of two and the
@@ -257,8 +257,8 @@ impl CombineFn<f64> for ApproxQuantiles {
     }
 }
 
-/// A combiner that picks this many values uniformly at random, or all the values if there are
-/// fewer. The sample differs from run to run.
+/// A combiner that picks `n` values uniformly at random, where `n` is its field, or all the values
+/// if there are fewer. The sample differs from run to run.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample(pub usize);
 

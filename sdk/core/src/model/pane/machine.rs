@@ -1,8 +1,8 @@
 //! The life cycle of one key's window: adding elements, merging, firing and closing.
 //!
-//! This module is the only code that decides what a pane holds and how the pane is labelled. The
-//! code is a pure state machine: the caller passes the current times in, and carries out the
-//! [`Effects`].
+//! This module is the only code that decides what a pane contains and which timing, index and event
+//! time the pane has. The code is a pure state machine: the caller passes the current times in, and
+//! carries out the [`Effects`]. The *pane machine* is this state machine.
 //!
 //! A *grouping* is a step that groups by key and window. A window *expires*, and is *closed* with a
 //! last firing, when the watermark passes its end plus the allowed lateness. A *retraction* cancels
@@ -10,7 +10,7 @@
 //! retracted. A *hold* is a time beyond which the output watermark may not advance.
 //!
 //! A window's `History` is all its state except the accumulator: the trigger's state, the pane
-//! index, the current panes and the hold. It is allocated only when needed.
+//! index, the current panes and the hold. The history is allocated only when needed.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -71,7 +71,7 @@ pub(crate) struct PaneRules {
     on_time: Emit,
     /// Whether the closing firing emits a pane if no element has arrived since the previous firing.
     closing: Emit,
-    /// Whether windows track the time of their next pane, in `History::pending_time`.
+    /// Whether windows track the event time of their next pane, in `History::pending_time`.
     tracks_pending: bool,
     /// Whether windows hold the output watermark back.
     tracks_holds: bool,
@@ -87,14 +87,16 @@ impl PaneRules {
     pub(crate) fn new(strategy: &Strategy, needs_holds: bool, has_retractions: bool) -> Self {
         let trigger = TriggerMachine::new(&strategy.trigger);
         // A hold on a window's last instant has an effect only after the watermark has passed the
-        // window. A window that always fires at that moment needs no such hold.
+        // window. A window that always fires at that moment needs no such hold, because its pane is
+        // emitted first.
         let tracks_pending =
             strategy.timestamp != PaneTime::End || (needs_holds && !strategy.first_fires_on_time());
         Self {
             needs_history: tracks_pending || has_retractions || trigger.observes(),
             trigger,
             lateness: in_micros(strategy.lateness),
-            // The mode may be unset only if a window has one pane, for which all modes agree.
+            // The accumulation mode may be unset only if a window has one pane, and all modes then
+            // give the same pane.
             mode: strategy.mode.unwrap_or(Mode::Discarding),
             pane_time: strategy.timestamp,
             on_time: strategy.on_time,
@@ -155,8 +157,8 @@ impl PaneRules {
         self.counts_values && history.value_count == 0
     }
 
-    /// Returns whether a firing emits a pane even if no element has arrived, because the firing is
-    /// on time.
+    /// Returns whether a firing is on time, and the `on_time` setting makes it emit a pane even if
+    /// no element has arrived since the previous firing.
     #[inline]
     fn emits_empty_pane(&self, timing: Timing) -> bool {
         timing == Timing::OnTime && self.on_time == Emit::Always
@@ -289,8 +291,8 @@ impl<C> PaneMachine<C> {
         history.current_panes.append(&mut other.current_panes);
     }
 
-    /// Finishes a merge: makes `window_state` the state of the new window `window`, which replaces
-    /// one or more other windows.
+    /// Finishes a merge of windows: makes `window_state` the state of the new window `window`,
+    /// which replaces one or more other windows.
     #[inline]
     pub(crate) fn merged<A, O>(
         &self,

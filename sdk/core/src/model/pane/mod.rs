@@ -1,5 +1,5 @@
 //! Panes. A pane is the result that a grouping (such as `group_by_key` or a combine) emits for one
-//! key and window each time the window fires.
+//! key and window each time the window's trigger fires.
 //!
 //! A *retraction* is a negated copy of an earlier pane, which it cancels. A window *expires* when
 //! the watermark passes its end plus the allowed lateness.
@@ -49,8 +49,8 @@ pub struct PaneInfo {
     pub last: bool,
 }
 
-/// A value together with its window, pane and retraction flag, as one struct that a pipeline can
-/// inspect or write.
+/// A record of a value together with its window, pane information and retraction flag, as one
+/// struct that a pipeline can inspect or write.
 ///
 /// An element that has not passed through a grouping counts as the only pane of its window, and as
 /// on time.
@@ -74,8 +74,8 @@ pub struct Pane<T> {
 }
 
 impl<T> Pane<T> {
-    /// Creates the record for the element at the index `row` of a batch, whose metadata is in
-    /// `columns`.
+    /// Creates the record for the element at the index `row` of a batch (bundle) of elements.
+    /// `columns` holds the metadata of the batch's elements.
     pub fn of(value: T, columns: &Columns, row: usize) -> Self {
         let info = columns.info(row);
         let PaneInfo {

@@ -52,12 +52,12 @@ pub(super) struct History<O> {
     /// The number of insertions minus retractions, if the input has retractions. Merge: add.
     #[serde(rename = "values")]
     pub(super) value_count: u64,
-    /// The window's watermark hold in [`Holds`](super::holds::Holds). Merge: released, and computed
-    /// afresh.
+    /// The window's watermark hold in [`Holds`](super::holds::Holds). Merge: the hold is released,
+    /// and computed afresh.
     #[serde(skip, default = "never")]
     pub(super) hold: Timestamp,
-    /// The processing time at which the grouping's operator will next evaluate the window's
-    /// trigger. Merge: cancelled, and set afresh.
+    /// The window's *alarm*: the processing time at which the grouping's operator will next
+    /// evaluate the window's trigger. Merge: cancelled, and set afresh.
     #[serde(skip, default = "never")]
     pub(super) alarm: Timestamp,
 }
@@ -97,8 +97,9 @@ impl<A, O> WindowState<A, O> {
         })
     }
 
-    /// Moves the window's alarm to the trigger's first deadline after `processing_time`. Returns
-    /// the old alarm and then the new alarm, where [`Timestamp::MAX`] stands for no alarm.
+    /// Moves the window's alarm to the first of the trigger's processing-time deadlines that is
+    /// after `processing_time`. Returns the old alarm and then the new alarm, where
+    /// [`Timestamp::MAX`] stands for no alarm.
     #[inline]
     pub(crate) fn reset_alarm(&mut self, processing_time: Timestamp) -> [Timestamp; 2] {
         let Some(history) = &mut self.history else {

@@ -58,9 +58,9 @@ enum NodeKind {
     Until,
 }
 
-/// One window's progress through its trigger. The state is empty until a slot is first written. The
-/// three slots of a watermark trigger with early and late firings are stored inline, which saves a
-/// cache miss for each element.
+/// One window's progress through its trigger. The state has no slots until one is first written.
+/// The three slots of a watermark trigger with early and late firings are stored inline, which
+/// saves a cache miss for each element.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TriggerState(SmallVec<[Slot; 3]>);
 
@@ -181,7 +181,7 @@ impl TriggerMachine {
         index
     }
 
-    /// Returns whether elements change the trigger's state at all.
+    /// Returns whether the arrival of an element changes the trigger's state at all.
     pub(crate) fn observes(&self) -> bool {
         !self.observers.is_empty()
     }
@@ -201,8 +201,8 @@ impl TriggerMachine {
         &mut state.0
     }
 
-    /// Counts an element that arrives at the given processing time, and starts the deadlines that
-    /// are not running yet.
+    /// Counts an element that arrives at the given processing time, and sets the deadline of each
+    /// processing-time node that has none yet.
     pub(crate) fn observe(&self, state: &mut TriggerState, processing_time: Timestamp) {
         for &node in &self.observers {
             let slot = &mut self.slots(state)[node];

@@ -46,11 +46,12 @@ pub enum Trigger {
     },
     /// Fires when the watermark passes the window's end.
     Watermark {
-        /// A trigger that also fires the window each time it is ready before the watermark passes.
+        /// The early trigger. The window also fires each time this trigger is ready before the
+        /// watermark passes the window's end.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         early: Option<Box<Trigger>>,
-        /// A trigger that also fires the window each time it is ready after the watermark has
-        /// passed.
+        /// The late trigger. The window also fires each time this trigger is ready after the
+        /// watermark has passed the window's end.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         late: Option<Box<Trigger>>,
     },
@@ -60,9 +61,10 @@ pub enum Trigger {
     All(Vec<Trigger>),
     /// Fires each time the inner trigger is ready, and restarts that trigger whenever it is done.
     Repeat(Box<Trigger>),
-    /// Fires as each of these triggers does in turn, and moves to the next when a trigger is done.
+    /// Fires whenever the first of these triggers fires, until that trigger is done, and then
+    /// continues in the same way with the next.
     Sequence(Vec<Trigger>),
-    /// Fires as `run` does, and one last time when `stop` is ready.
+    /// Fires whenever `run` fires, and one last time when `stop` is ready.
     Until {
         /// The trigger that fires until `stop` is ready.
         run: Box<Trigger>,
@@ -99,7 +101,7 @@ impl Trigger {
                 return Err(format!("it has more than {MAX_TRIGGER_NODES} parts"));
             }
             let children = node.children();
-            // These children must be triggers that fire at most once.
+            // The children in `single_use` must be triggers that fire at most once.
             let single_use = match node {
                 Self::Count(0) => return Err("a count must be at least 1".into()),
                 Self::Aligned { period, .. } if in_micros(*period) == 0 => {
@@ -146,8 +148,9 @@ impl Trigger {
         matches!(self, Self::Default | Self::Watermark { early: None, .. })
     }
 
-    /// Returns the continuation trigger. This is the default trigger of the next step that groups
-    /// by key and window, and passes on each pane of this trigger without further waiting.
+    /// Returns the continuation trigger, as in Beam. The continuation is the default trigger of the
+    /// next step that groups by key and window. It passes on each pane that `self` has fired
+    /// without further waiting.
     pub(crate) fn continuation(&self) -> Self {
         let one = |child: &Self| Box::new(child.continuation());
         let each = |children: &[Self]| children.iter().map(Self::continuation).collect();

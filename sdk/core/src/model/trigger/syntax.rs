@@ -42,19 +42,19 @@ pub struct WatermarkTrigger {
 }
 
 impl AtWatermark {
-    /// Also fires each time `trigger` is ready before the watermark passes.
+    /// Also fires each time `trigger` is ready before the watermark passes the window's end.
     pub fn early(self, trigger: impl Into<Trigger>) -> WatermarkTrigger {
         WatermarkTrigger::default().early(trigger)
     }
 
-    /// Also fires each time `trigger` is ready after the watermark has passed.
+    /// Also fires each time `trigger` is ready after the watermark has passed the window's end.
     pub fn late(self, trigger: impl Into<Trigger>) -> WatermarkTrigger {
         WatermarkTrigger::default().late(trigger)
     }
 }
 
 impl WatermarkTrigger {
-    /// Also fires each time `trigger` is ready before the watermark passes.
+    /// Also fires each time `trigger` is ready before the watermark passes the window's end.
     pub fn early(self, trigger: impl Into<Trigger>) -> Self {
         Self {
             early: Some(Box::new(trigger.into())),
@@ -62,7 +62,7 @@ impl WatermarkTrigger {
         }
     }
 
-    /// Also fires each time `trigger` is ready after the watermark has passed.
+    /// Also fires each time `trigger` is ready after the watermark has passed the window's end.
     pub fn late(self, trigger: impl Into<Trigger>) -> Self {
         Self {
             late: Some(Box::new(trigger.into())),
@@ -135,12 +135,12 @@ pub trait Compose: Into<Trigger> {
         Trigger::All(vec![self.into(), other.into()])
     }
 
-    /// Fires as this trigger does, and restarts the trigger each time it is done.
+    /// Fires whenever this trigger fires, and restarts the trigger each time it is done.
     fn repeat(self) -> Trigger {
         Trigger::Repeat(Box::new(self.into()))
     }
 
-    /// Fires as this trigger does until it is done, and from then on as `next` does.
+    /// Fires whenever this trigger fires until it is done, and from then on whenever `next` fires.
     fn then(self, next: impl Into<Trigger>) -> Trigger {
         let mut stages = match self.into() {
             Trigger::Sequence(stages) => stages,
@@ -150,7 +150,7 @@ pub trait Compose: Into<Trigger> {
         Trigger::Sequence(stages)
     }
 
-    /// Fires as this trigger does, and one last time when `stop` is ready.
+    /// Fires whenever this trigger fires, and one last time when `stop` is ready.
     fn until(self, stop: impl Into<Trigger>) -> Trigger {
         Trigger::Until {
             run: Box::new(self.into()),

@@ -95,7 +95,7 @@ impl WindowFn for Sliding {
 /// Session windows: a key's elements share a window while they are less than the gap apart.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sessions {
-    /// The period without elements that ends a session.
+    /// The length of event time without elements that ends a session.
     #[serde(with = "humantime_serde")]
     pub gap: Duration,
 }
@@ -115,9 +115,9 @@ impl WindowFn for Sessions {
     }
 }
 
-/// Session windows in which each element gives its own gap. `sessions_by` sets this window function
-/// and assigns the windows itself, because `assign` sees only an element's time. The
-/// one-microsecond window that `assign` gives is a placeholder.
+/// Session windows in which each element gives its own gap. The `sessions_by` transform sets this
+/// window function and assigns the windows itself, because `assign` sees only an element's time.
+/// The one-microsecond window that `assign` gives is a placeholder.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ByElement;
 

@@ -7,7 +7,7 @@ use super::{Interval, Window, WindowFn};
 use crate::time::{Timestamp, Zone};
 
 /// Windows from one local midnight to another, so a day may last 23 or 25 hours. If a clock change
-/// skips midnight, the day starts at its first instant.
+/// skips midnight, the day starts when the clocks change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Calendar {
     unit: Unit,
@@ -46,7 +46,7 @@ impl From<ZoneSetting> for String {
 
 impl Calendar {
     /// Returns the window that contains `time`, or `None` if the zone is unknown or `time` is
-    /// beyond the calendar's range of 200,000 years either way.
+    /// beyond the calendar's range of 200,000 years before and after the year 0.
     fn window_of(&self, time: Timestamp) -> Option<Interval> {
         let ZoneSetting(Ok(Zone(zone))) = self.zone else {
             return None;

@@ -20,8 +20,8 @@ pub struct WindowGrid {
 }
 
 impl WindowGrid {
-    /// The grid of the global window, which has one window and one slice. Its zero lengths mark it
-    /// as a special case.
+    /// The grid of the global window, which has one window and one slice. All its lengths are zero,
+    /// which the methods treat as a special case.
     pub(crate) const GLOBAL: Self = Self {
         size: 0,
         period: 0,

@@ -130,14 +130,15 @@ pub trait WindowFn: fmt::Debug + Send + Sync + 'static {
     /// A new window is compared with the key's unexpired windows just before and after it, in the
     /// order of their ends. If the new window merges, the merged window is compared in the same
     /// way, until neither neighbour merges. The final windows are independent of the order of
-    /// arrival only if this rule is independent of that order.
+    /// arrival only if this method's rule for merging is independent of that order.
     fn should_merge(&self, a: Interval, b: Interval) -> bool {
         a.overlaps(b)
     }
 
-    /// Returns the windows' grid, if they all have one size and start at regular intervals. A grid
-    /// enables two optimisations: combining before the shuffle, and combining each slice of time
-    /// once for all the overlapping windows that share it.
+    /// Returns the windows' *grid* (their size, period and offset), if the windows all have one
+    /// size and start at regular intervals. A grid enables two optimisations: combining before the
+    /// shuffle, and combining the elements of each stretch of time once for all the overlapping
+    /// windows that share that stretch.
     fn grid(&self) -> Option<WindowGrid> {
         None
     }

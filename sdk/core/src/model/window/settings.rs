@@ -110,7 +110,8 @@ impl From<Box<dyn WindowFn>> for Window {
 }
 
 impl Window {
-    /// Keeps each element in its current window, so that only the other settings change.
+    /// Creates settings without a window function. Each element stays in its current window, and
+    /// only the settings that you add, such as the trigger, change.
     pub fn inherited() -> Self {
         Self {
             function: None,
@@ -246,8 +247,9 @@ impl Window {
 
     /// Turns off the validation error for a grouping whose result may depend on when an earlier
     /// grouping fired. Use this setting either to accept that dependence, or when you know that
-    /// there is none, as for a sum of the discarding panes of an earlier sum. The setting applies
-    /// to the next grouping. Later groupings do not inherit it.
+    /// there is none. For example, the sum of an earlier sum's panes in discarding mode is the same
+    /// however often the earlier sum fired. The setting applies to the next grouping. Later
+    /// groupings do not inherit it.
     pub fn timing_dependent(self) -> Self {
         Self {
             timing_dependent: true,

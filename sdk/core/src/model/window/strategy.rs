@@ -61,7 +61,7 @@ impl PartialEq for Strategy {
     }
 }
 
-/// Returns the names whose flag is set.
+/// Returns the names of the settings that are paired with `true`.
 fn flagged_names<const N: usize>(
     settings: [(&'static str, bool); N],
 ) -> impl Iterator<Item = &'static str> {
