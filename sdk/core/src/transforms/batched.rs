@@ -1,5 +1,5 @@
 //! The `batched` transform, which collects each key's values into batches, like Beam's
-//! `GroupIntoBatches`.
+//! `GroupIntoBatches`. A *batch* in this file is the `Vec` of values that the transform emits.
 //!
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
 //! window: `key_context.state` is its state, and `key_context.call` gives access to times, timers
@@ -16,8 +16,8 @@ use crate::time::Timestamp;
 /// The name of the processing-time timer that emits an incomplete batch.
 const FLUSH_TIMER: &str = "wait";
 
-/// The keyed function that buffers values until the batch has `max_size` values or has waited too
-/// long.
+/// The keyed function that buffers values until the batch has `max_size` values or has waited for
+/// `max_wait`.
 struct GroupIntoBatches<K, V> {
     max_size: usize,
     max_wait: Duration,
@@ -92,7 +92,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// later steps if any of its values is on time. A value whose window has expired is
     /// [too late](Self::with_too_late).
     ///
-    /// The pipeline fails validation if the input has retractions.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements).
     #[track_caller]
     pub fn batched(self, size: usize, wait: Duration) -> PCollection<(K, Vec<V>)> {
         let keyed_fn = GroupIntoBatches {

@@ -3,8 +3,8 @@
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
 //! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
 //! that may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
-//! the call returns `Ok(Some(..))` instead, and is continued by `resume`.
+//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
+//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -16,8 +16,9 @@ use crate::time::Timestamp;
 /// The name of the event-time timer that emits the buffered values.
 const FLUSH_TIMER: &str = "next";
 
-/// The keyed function that buffers the values of one event time and emits them in order of rank.
-/// The operator that calls the function already delivers values in event-time order.
+/// The keyed function that buffers the values of one event time and emits them in order of *rank*,
+/// the sort key that the user's closure computes. The operator that calls the function already
+/// delivers values in event-time order.
 struct BreakTies<K, V, R> {
     rank: Box<dyn Fn(&V) -> R + Send + Sync>,
     key_type: PhantomData<fn(K)>,
@@ -42,8 +43,8 @@ impl<K: Key, V: Data, R: Data + Ord> KeyedFn for BreakTies<K, V, R> {
             key_context
                 .call
                 .set_timer(FLUSH_TIMER, TimeDomain::Event, time.plus(1))?;
-            // The hold sets the timer's output time, and keeps the output watermark back, so that
-            // the values are emitted at their own event time.
+            // `hold` sets the event time of the timer's output, and keeps the output watermark from
+            // passing that time, so that the values are emitted at their own event time.
             key_context.call.hold(FLUSH_TIMER, time)?;
         }
         let rank = (self.rank)(&value);
@@ -84,9 +85,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// assert_eq!(sorted.take(), [[5, 2, 9]]);
     /// ```
     ///
-    /// Steps that work in event-time order process equal event times in order of arrival. Put this
-    /// transform before such a step, with the same key, so that the result does not depend on how
-    /// the inputs interleave.
+    /// Steps that work in event-time order, such as `windows_of`, process values with equal event
+    /// times in order of arrival. Put this transform before such a step, with the same key, so that
+    /// the result does not depend on how the inputs interleave.
     ///
     /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
     /// A value that arrives after that is [too late](Self::with_too_late).
@@ -99,7 +100,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     ) -> Self {
         let spec = KeyedSpec {
             order: Order::EventTime,
-            // The result depends on arrival order, so a bounded input must be read in order.
+            // Arrival order decides between equal ranks, so a bounded input must be read in order.
+            // The array has a flag for each of the two inputs that a keyed step can have.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

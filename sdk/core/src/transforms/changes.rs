@@ -45,8 +45,8 @@ impl<T: Element> PCollection<Change<T>> {
     /// A retraction must come after its insertion, in the same source and split (the part of a
     /// source that one reader reads). For that reason a bounded input is read in order.
     ///
-    /// A retraction that is too late for its window is never dropped. It either fails the job or
-    /// goes to the [too-late output](Self::with_too_late).
+    /// A retraction that is *too late*, because its window has expired, is never dropped. It either
+    /// fails the job or goes to the [too-late output](Self::with_too_late).
     #[track_caller]
     pub fn apply_changes(self) -> PCollection<T> {
         self.each_batch("apply_changes", Kind::FromChanges, |batch| {
@@ -102,15 +102,16 @@ impl<V: Data> CombineFn<(Timestamp, V)> for Latest {
         Ok(value.clone())
     }
 
-    /// Returns false, because the order of the values decides a tie.
+    /// Returns false, because the result can depend on the order of the values, which decides a
+    /// tie.
     fn is_exact(&self) -> bool {
         false
     }
 }
 
 impl<K: Key, V: Data> PCollection<(K, V)> {
-    /// Returns a table of each key's latest value, in the global window. Each update retracts the
-    /// key's previous value.
+    /// Returns a table of each key's latest value, as a collection in the global window. Each
+    /// update retracts the key's previous value and emits the new one.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -132,12 +133,13 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Every key stays in state until the input ends. If the input has retractions, every value
     /// that has not been retracted stays in state too.
     ///
-    /// To support deletions, make the value an `Option` and filter the table.
+    /// To support deletions, make the value an `Option`, send `None` to delete a key, and filter
+    /// the `None` values out of the result.
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
         let _nesting = self.pipeline.nest("latest_per_key");
-        // Every update fires a pane. The firings at the end of the input emit only if a value has
-        // arrived since the last pane.
+        // Every update fires a pane. The on-time and closing firings, which happen at the end of
+        // the input, emit only if a value has arrived since the last pane.
         let window = Window::global()
             .trigger(AtCount(1).repeat())
             .retracting()

@@ -1,4 +1,8 @@
-//! The grouping of columnar data, which computes keys and partial aggregates a batch at a time.
+//! The `combine_batches` transform: a *grouping* (a step that aggregates by key and window) for
+//! columnar data, which processes a whole batch (bundle) of elements at a time.
+//!
+//! A *partial aggregate* is the accumulator of some of a key's values, which is computed before the
+//! shuffle. A *retraction* is an element that cancels an equal, earlier element.
 
 use std::sync::Arc;
 
@@ -14,11 +18,13 @@ type Output<T, G> =
     <<G as BatchGrouping<T>>::Combiner as CombineFn<<G as BatchGrouping<T>>::Value>>::Output;
 
 impl<T: Element> PCollection<T> {
-    /// Gives the same panes as mapping the elements to their [`pairs`](BatchGrouping::pairs) and
-    /// calling [`combine_per_key`](PCollection::combine_per_key), and keeps the same state.
+    /// Aggregates the elements by key and window. Gives the same panes as mapping the elements to
+    /// their [`pairs`](BatchGrouping::pairs) and calling
+    /// [`combine_per_key`](PCollection::combine_per_key), and keeps the same state as
+    /// `combine_per_key`.
     ///
-    /// Wherever elements may be combined before the shuffle, whole batches of them are added to the
-    /// grouping's own table of partial aggregates, and no pair is made.
+    /// Wherever elements may be combined before the shuffle, whole batches are added to the table
+    /// of partial aggregates that `grouping` provides, and no key-value pairs are built.
     #[track_caller]
     pub fn combine_batches<G: BatchGrouping<T>>(
         self,
@@ -26,8 +32,11 @@ impl<T: Element> PCollection<T> {
     ) -> PCollection<(G::Key, Output<T, G>)> {
         let combiner = grouping.combiner();
         let input = self.info();
-        // After another grouping, a restore checks the closures in between by the pairs that they
-        // give, so those pairs must be the step's input.
+        // `origins` are the nearest groupings upstream. A restore checks that the closures between
+        // two groupings have not changed, by comparing samples of the key-value pairs that reach
+        // the second grouping. So after another grouping, this step's input must be pairs. An input
+        // with retractions takes the same path, because partial aggregates cannot apply
+        // retractions.
         if !input.origins.is_empty() || input.has_retractions() {
             let pairs = self.map_batches("pair", Mapping::Any, move |batch| {
                 Ok(Batch {
@@ -39,6 +48,8 @@ impl<T: Element> PCollection<T> {
         }
         let grouping = Arc::new(grouping);
         let body = grouping::batch_body(Arc::clone(&grouping));
+        // The step's `key_inspector`, with which tools look at its keys, needs the input as
+        // key-value pairs.
         let to_pairs: ToPairs = Arc::new(move |batch| {
             let values = grouping.pairs(batch.values())?;
             Ok(Batch {

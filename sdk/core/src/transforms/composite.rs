@@ -4,7 +4,8 @@ use std::any::type_name;
 
 use crate::graph::{PCollection, Pipeline};
 
-/// A reusable piece of a pipeline. The steps that it adds are nested under its name.
+/// A reusable piece of a pipeline. The names of the steps that it adds are prefixed with its own
+/// name, as in `team_totals/sum_per_key`.
 ///
 /// Every function that takes a collection is already a `PTransform`. Implement the trait for a
 /// transform that has settings.

@@ -1,6 +1,6 @@
 //! Count windows: groups of a fixed number of a key's consecutive values.
 //!
-//! A count window is emitted as a `Vec`. It is separate from the event-time window that
+//! A count window is emitted as a `Vec`. A count window is separate from the event-time window that
 //! `window_into` assigns: values are counted per key and event-time window.
 //!
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
@@ -50,7 +50,7 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
 
     fn element(&self, key_context: &mut KeyedContext<'_, Self>, value: V) -> CallResult<Self> {
         let (index, mut seen_at_last_emit) = key_context.state.unwrap_or_default();
-        // If the step is larger than the size, values between two windows are skipped.
+        // If `step` is larger than `size`, the values between two count windows are skipped.
         if index % self.step < self.size {
             key_context.rows.insert(index, value);
         }
@@ -78,8 +78,8 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
         Ok(None)
     }
 
-    /// Runs when the input or the event-time window ends. Emits the first incomplete count window,
-    /// if it has a value that has not been emitted yet.
+    /// Runs when the input or the event-time window ends. Emits the earliest incomplete count
+    /// window, if it has a value that has not been emitted yet.
     fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         if let Some((_, seen_at_last_emit)) = *key_context.state
             && key_context.rows.range(seen_at_last_emit..).next().is_some()
@@ -93,8 +93,8 @@ impl<K: Key, V: Data> KeyedFn for CountWindows<K, V> {
 impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Groups each key's values into tumbling count windows of `size` values.
     ///
-    /// This is [`sliding_windows_of`](Self::sliding_windows_of) with a step equal to the size, and
-    /// the same rules apply.
+    /// This is [`sliding_windows_of`](Self::sliding_windows_of) with `step` equal to `size`. That
+    /// method describes the order of counting, lateness and incomplete windows.
     #[track_caller]
     pub fn windows_of(self, size: usize) -> PCollection<(K, Vec<V>)> {
         self.add_count_windows("windows_of", size, size)
@@ -113,8 +113,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// ```
     ///
     /// A full count window has the event time of its last value. When the input or the key's
-    /// event-time window ends, the first incomplete count window is emitted at that end time,
-    /// provided that it has a value that was in no full window.
+    /// event-time window ends, the earliest incomplete count window is emitted, with the event-time
+    /// window's last instant as its event time, provided that the count window has a value that was
+    /// in no full window.
     ///
     /// Values are counted in event-time order. Each value is buffered until the watermark passes
     /// its event time plus the allowed lateness, and a value that arrives after that is
@@ -139,13 +140,14 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         }
     }
 
-    /// Adds a count-window step with the given name.
+    /// Adds a pipeline step with the given name, which emits count windows.
     #[track_caller]
     fn add_count_windows(self, name: &str, size: usize, step: usize) -> PCollection<(K, Vec<V>)> {
         let spec = KeyedSpec {
             order: self.counting_order(),
             emits_on_expiry: true,
-            // The result depends on arrival order, so a bounded input must be read in order.
+            // The result depends on arrival order, so a bounded input must be read in order. The
+            // array has a flag for each of the two inputs that a keyed step can have.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

@@ -23,7 +23,7 @@ use crate::time::{Timestamp, in_micros};
 /// The keyed function that drops duplicates. Its key is the element's id.
 struct Deduplicate<K, T> {
     /// The time domain in which the horizon is measured: event time, or processing time (`Clock`).
-    /// If it is `None`, all elements count as having the same time, so ids are never forgotten.
+    /// With `None`, all elements count as having the same time, so ids are never forgotten.
     domain: Option<TimeDomain>,
     horizon_micros: i64,
     allowed_lateness_micros: i64,
@@ -93,9 +93,9 @@ impl<T: Data> PCollection<T> {
     /// assert_eq!(kept.take(), ['a', 'c']);
     /// ```
     ///
-    /// The first element to arrive is kept, and is emitted immediately. Its id is remembered until
-    /// the watermark passes its event time plus the horizon plus the allowed lateness. A duplicate
-    /// that arrives after that is not detected.
+    /// The first element to arrive is kept, and is emitted immediately. The id is remembered until
+    /// the watermark passes that element's event time plus the horizon plus the allowed lateness. A
+    /// duplicate that arrives after that is not detected.
     ///
     /// For a stream without a watermark, the horizon is measured in processing time. For a bounded
     /// input without event times, every id is remembered.
@@ -119,7 +119,8 @@ impl<T: Data> PCollection<T> {
         // The extra microsecond lets a duplicate that is exactly one horizon away find its id.
         let time_to_live = horizon.saturating_add(Duration::from_micros(1));
         let spec = KeyedSpec {
-            // The result depends on arrival order, so a bounded input must be read in order.
+            // The first duplicate to arrive is kept, so a bounded input must be read in order. The
+            // array has a flag for each of the two inputs that a keyed step can have.
             needs_order: [true; 2],
             lifetime: domain.map(|domain| StateTtl {
                 domain,
@@ -134,10 +135,11 @@ impl<T: Data> PCollection<T> {
             types: PhantomData,
         };
 
-        // The keyed step's too-late elements are (id, element) pairs, but `with_too_late` expects
-        // the elements without ids. It asks for them through the channel sender in `too_late`, on
-        // which a step sends the port (address) of its too-late output. Intercept that port here,
-        // and answer with the port of a step that removes the ids.
+        // The keyed step's too-late elements, whose window has expired, are (id, element) pairs,
+        // but `with_too_late` expects the elements without ids. `with_too_late` puts a channel
+        // sender in `self.too_late`, on which a step sends the port (the step and output number) of
+        // its too-late output. Intercept that port here, and answer with the port of a step that
+        // removes the ids.
         let too_late_sender = self.too_late.take();
         let (keyed_sender, keyed_receiver) = mpsc::channel();
         let mut by_id = self.key_by(id);

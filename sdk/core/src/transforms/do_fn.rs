@@ -1,9 +1,9 @@
 //! The [`DoFn`] trait for user code with setup, teardown and several outputs, and the transforms
 //! that are built on it.
 //!
-//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
-//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
-//! elements.
+//! Elements move between steps in *batches*, which are like Beam's bundles. A batch's `columns`
+//! hold the event time, window and pane of each element (or *row*), and the *control messages*,
+//! such as watermarks, between the elements.
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -58,18 +58,18 @@ use crate::model::batch::{AnyBatch, Cursor, ElementInfo};
 /// # Ok::<(), BoxError>(())
 /// ```
 ///
-/// Each worker runs its own clone of the function.
+/// Each parallel instance of the step runs its own clone of the function.
 ///
 /// The output should depend only on the input element. This is required if the input has
-/// retractions: a retraction passes through the function just like the element that it cancels, and
-/// must produce the same output.
+/// retractions, which are copies of earlier elements that cancel them. A retraction passes through
+/// the function just like the element that it cancels, and must produce the same output.
 pub trait DoFn: Clone + Send + 'static {
     /// The type of the input elements.
     type Input: Element;
     /// The outputs: one [`Emitter`], or a tuple or array of emitters.
     type Output: Emitters;
 
-    /// Prepares the function. It is called once on each clone, before the first element.
+    /// Prepares the function. This method is called once on each clone, before the first element.
     fn setup(&mut self) -> Result<(), BoxError> {
         Ok(())
     }
@@ -83,8 +83,8 @@ pub trait DoFn: Clone + Send + 'static {
         output: &mut Self::Output,
     ) -> Result<(), BoxError>;
 
-    /// Releases resources. It is called once on each clone that was set up, even if the job fails
-    /// or is stopped.
+    /// Releases resources. This method is called once on each clone that was set up, even if the
+    /// job fails or is stopped.
     fn teardown(&mut self) -> Result<(), BoxError> {
         Ok(())
     }

@@ -69,7 +69,8 @@ pub trait Outputs {
     fn buffered(&self) -> usize;
 
     /// Sends each emitter's values downstream as a batch, together with the given range of the
-    /// input's control messages. The emitters use consecutive outputs, from `first_output`.
+    /// input's control messages. The emitters write to consecutive outputs of the step, starting at
+    /// the number `first_output`.
     fn flush(
         &mut self,
         input: &Columns,
@@ -109,7 +110,7 @@ impl<T: Element> Outputs for Emitter<T> {
     ) {
         let columns =
             input.select_with(&self.input_rows, &input.control_messages[control_messages]);
-        // Expect the next batch to be about as large as this batch.
+        // Expect the next batch to be about as large as this batch, and reserve an eighth more.
         let next_buffer = Vec::with_capacity(self.values.len() + self.values.len() / 8);
         let values = std::mem::replace(&mut self.values, next_buffer);
         self.input_rows.clear();

@@ -2,9 +2,9 @@
 //!
 //! The output is emitted in batches of bounded size, however many items an iterator yields.
 //!
-//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
-//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
-//! elements.
+//! Elements move between steps in *batches*, which are like Beam's bundles. A batch's `columns`
+//! hold the event time, window and pane of each element (or *row*), and the *control messages*,
+//! such as watermarks, between the elements.
 
 use std::sync::Arc;
 
@@ -120,7 +120,8 @@ impl<T: Element> PCollection<T> {
     }
 }
 
-/// Returns the body of a step that runs a [`FlatMapOperator`].
+/// Returns the body (the operator factory) of a step that runs a [`FlatMapOperator`]. The step is
+/// *fused*: it runs on the same thread as the step before it, with no shuffle.
 fn flat_map_body<T: Element, I>(
     expand: impl Fn(T) -> Result<I, BoxError> + Send + Sync + 'static,
 ) -> StepBody

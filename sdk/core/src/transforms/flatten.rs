@@ -1,11 +1,13 @@
 //! The `flatten` transform: the union of several collections.
 //!
-//! Flattening does not shuffle. The steps that follow it run in the stage of each input. The
-//! operator merges watermarks and other control messages only for inputs that are in the same
-//! stage. For inputs in different stages, the next shuffle merges them.
+//! Flattening does not shuffle. The steps that follow the flatten are copied into the stage of each
+//! input. The flatten operator merges watermarks and other control messages only for inputs that
+//! are in the same stage. For inputs in different stages, the next shuffle merges the control
+//! messages.
 //!
 //! A *stage* is the chain of steps between two shuffles, which run on one thread. A *control
-//! message* is a signal, such as a watermark, that travels between the elements of a batch.
+//! message* is a signal, such as a watermark, that travels between the elements of a batch
+//! (bundle).
 
 use std::sync::Arc;
 
@@ -20,8 +22,9 @@ use crate::time::Timestamp;
 /// The operator that forwards the batches of all inputs and merges their control messages.
 struct FlattenOperator {
     merger: WatermarkMerger,
-    /// The number of [`ControlMessage::Settled`] messages received on each input. That message ends
-    /// the output of a trigger firing, so it is forwarded only when every input has delivered it.
+    /// The number of [`ControlMessage::Settled`] messages received on each input. That message
+    /// marks the end of the output of a trigger firing, so the message is forwarded only when every
+    /// input has delivered it.
     settled_counts: Vec<usize>,
 }
 
@@ -55,7 +58,8 @@ impl Operator for FlattenOperator {
         self.resume(cx)
     }
 
-    /// Emits a new watermark, if the merger has stopped waiting for an idle input.
+    /// Emits a new watermark, if the merger has stopped waiting for an idle input, which is an
+    /// input that has no elements for now.
     fn resume(&mut self, cx: &mut Context<'_>) -> Result<Flow> {
         cx.emit(0, AnyBatch::of_control_messages(self.merger.tick(cx.now)));
         Ok(Flow::Ready)
@@ -80,7 +84,8 @@ impl Pipeline {
     /// ```
     ///
     /// The output watermark is the minimum of the input watermarks. If the inputs differ in any
-    /// window settings, set those settings again with `window_into` before the next grouping.
+    /// window settings, set those settings again with `window_into` before the next step that
+    /// groups by key and window.
     #[track_caller]
     pub fn flatten<T: Element>(
         &self,

@@ -21,8 +21,8 @@ use crate::operators::grouping;
 impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Adds a grouping step, and returns its panes.
     ///
-    /// If `keeps_too_late` is set, the step's output 1 carries the too-late elements. `seed`
-    /// returns a key that gets a result in the global window even if the input is empty.
+    /// If `keeps_too_late` is set, the step's output 1 carries the too-late elements. `seed`, if
+    /// given, returns a key that gets a result in the global window even if the input is empty.
     #[track_caller]
     pub(super) fn grouping<C: CombineFn<V>>(
         self,
@@ -39,7 +39,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let outputs = if keeps_too_late { 2 } else { 1 };
         let step = self.add_step(name, Kind::Grouping, outputs, body);
         self.pipeline.builder().steps[step].grouping = Some(info);
-        // `peek` holds the functions with which tools inspect the step's keys and state.
+        // `key_inspector` holds the functions with which tools inspect the step's keys and state.
         self.pipeline.builder().steps[step].key_inspector =
             Some(KeyInspector::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
@@ -181,7 +181,8 @@ impl<T: Data> PCollection<T> {
         panes
     }
 
-    /// Adds a global grouping with the given name, by giving every element the key `()`.
+    /// Adds a grouping with the given name over all the elements of each window, by giving every
+    /// element the key `()`.
     #[track_caller]
     fn combine_globally_as<C: CombineFn<T>>(
         self,
@@ -326,8 +327,8 @@ impl<T: Element> PCollection<T> {
     /// This method overrides the window's [`too_late`](crate::window::Window::too_late) policy.
     ///
     /// An element produces one [`Pane`] record for each window that it missed. The record holds
-    /// that window, the element's event time, and whether the element is a retraction. The records
-    /// themselves are in the global window.
+    /// that window, the element's event time, and whether the element is a retraction (a copy that
+    /// cancels an earlier element). The records themselves are in the global window.
     #[track_caller]
     pub fn with_too_late<R>(mut self, group: impl FnOnce(Self) -> R) -> (R, PCollection<Pane<T>>) {
         let pipeline = self.pipeline.clone();

@@ -1,9 +1,9 @@
 //! Element-wise transforms that produce at most one output per input, such as `map` and `filter`.
 //! Each transform runs as a tight loop over a whole batch.
 //!
-//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
-//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
-//! elements.
+//! Elements move between steps in *batches*, which are like Beam's bundles. A batch's `columns`
+//! hold the event time, window and pane of each element (or *row*), and the *control messages*,
+//! such as watermarks, between the elements.
 
 use crate::element::Element;
 use crate::error::{BoxError, Result};
@@ -53,12 +53,14 @@ impl<T: Element> PCollection<T> {
         self.then(name, kind, operator.into_body())
     }
 
-    /// Applies a function to each whole batch, for a transform that works by column. The step has
-    /// the given name, and `mapping` tells the planner the most that the function does.
+    /// Applies a function to each whole batch, for a transform that processes columnar data. The
+    /// step has the given name. `mapping` declares the kind of change that the function may make to
+    /// elements, and validation relies on that declaration.
     ///
-    /// The function must return columns that match its values: the input's columns if there is one
-    /// output for each input, and otherwise those that [`Columns::select`] gives. How elements are
-    /// divided into batches varies, so an element's result must not depend on the other elements.
+    /// The function must return metadata `columns` that match the returned values: the input's
+    /// columns if there is one output for each input, and otherwise those that [`Columns::select`]
+    /// gives. How elements are divided into batches varies, so an element's result must not depend
+    /// on the other elements.
     ///
     /// [`Columns::select`]: crate::batch::Columns::select
     #[track_caller]
@@ -254,8 +256,8 @@ impl<K: Element, V: Element> PCollection<(K, V)> {
     /// Works like [`map_values`](Self::map_values), but the closure also receives the key and the
     /// window.
     ///
-    /// [`upserts`](Self::upserts) may follow this step, because the keys cannot change. It may not
-    /// follow `map_with`.
+    /// [`upserts`](Self::upserts) may follow this step, because the keys cannot change. By
+    /// contrast, `upserts` may not follow `map_with`, which could change the keys.
     #[track_caller]
     pub fn map_values_with<U: Element>(
         self,

@@ -1,8 +1,9 @@
-//! Transforms that turn the panes of a grouping into records that retract nothing: a changelog,
-//! upserts, or each window's final value.
+//! Transforms that turn the panes of a *grouping* (a step that groups by key and window) into
+//! ordinary records, without retractions: a changelog, upserts, or each window's final value.
 //!
 //! A *pane* is the output of one trigger firing for a key and window. In retracting mode, each new
-//! pane is preceded by a *retraction* that cancels the pane that it replaces.
+//! pane is preceded by a *retraction* that cancels the pane that it replaces. A window *expires*
+//! when the watermark passes its end plus the allowed lateness.
 
 use serde::{Deserialize, Serialize};
 
@@ -41,13 +42,13 @@ impl<T: Element> PCollection<T> {
 
     /// Implements [`final_values`](Self::final_values) for a collection without retractions.
     ///
-    /// The crate `panewise-testing` calls this method directly, because it cannot require
+    /// The crate `panewise-testing` calls this method directly, because that crate cannot require
     /// serializable elements.
     #[doc(hidden)]
     #[track_caller]
     pub fn closing_panes(self) -> Self {
-        // `origins` are the nearest groupings upstream. `Kind::FinalValues` makes them fire only
-        // when a window expires, so this step only has to set the event times.
+        // `origins` are the nearest groupings upstream. `Kind::FinalValues` makes those groupings
+        // fire only when a window expires, so this step only has to set the event times.
         let is_grouped = !self.info().origins.is_empty();
         self.each_batch("final_values", Kind::FinalValues, move |mut batch| {
             if is_grouped {
@@ -146,8 +147,8 @@ fn to_upserts<K: PartialEq, V>(batch: Batch<(K, V)>) -> Batch<Upsert<K, V>> {
 }
 
 impl<T: Data> PCollection<T> {
-    /// Emits each window's final value once, when the window expires. The final value is the net
-    /// result of all the window's panes.
+    /// Emits each window's final value once, when the window expires. The final value is what
+    /// remains after all the window's panes and retractions have been applied.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -173,8 +174,10 @@ impl<T: Data> PCollection<T> {
             return self.closing_panes();
         }
         let _nesting = self.pipeline.nest("final_values");
-        // The grouping cancels each retraction against its original, so equal values need equal keys.
-        // Unequal values get different keys, because state is spilled to disk key by key.
+        // The grouping cancels each retraction against its original, so equal values need equal
+        // keys. Unequal values get different keys, because state is spilled to disk key by key. The
+        // key is therefore a hash of the value. A job whose state has revision 0 was first started
+        // by an earlier release, and still uses that release's key, which is the value's key group.
         let revision = self.pipeline.state_revision();
         let key_of = move |value: &T| match revision.get() {
             0 => codec::key_group(value).map(|group| group as u64),

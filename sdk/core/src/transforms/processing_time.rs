@@ -1,12 +1,12 @@
 //! The `with_processing_time` transform, which replaces event times with processing time, so that
 //! ordinary windows act as processing-time windows.
 //!
-//! Processing time is normally the wall clock. A test script or a replay can instead supply
-//! *recorded* processing time, which is taken from the input itself and arrives as
-//! [`ControlMessage::Clock`] messages.
+//! Processing time is normally the wall clock. A test script (such as a `TestStream`) or a replay
+//! (a bounded input that is read as a stream) can instead supply *recorded* processing time, which
+//! is taken from the input itself and arrives as [`ControlMessage::Clock`] messages.
 //!
 //! A *control message* is a signal, such as a watermark, that travels between the elements of a
-//! batch. Its `row` is the number of elements before it.
+//! batch (bundle). Its `row` is the number of elements before it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,7 +66,8 @@ impl Operator for ProcessingTimeOperator {
                     self.is_streaming = false;
                     columns.control_messages.push((row, message));
                 }
-                // These messages describe the old event times, so they are dropped.
+                // These messages describe the event times that this step replaces, so they are
+                // dropped.
                 ControlMessage::Watermark(_)
                 | ControlMessage::Idle(_)
                 | ControlMessage::GreatestTime(_) => {}
@@ -98,8 +99,8 @@ impl Operator for ProcessingTimeOperator {
         snapshot.keep(&self.time)
     }
 
-    /// Restores the greatest of the saved times, since a restore may give this worker the saved
-    /// times of several workers.
+    /// Restores the greatest of the saved times, since a restore may give this parallel instance
+    /// the saved times of several instances.
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         let saved_times = Encoded::decode_all(saved.items)?;
         self.time = saved_times.into_iter().fold(self.time, Timestamp::max);

@@ -1,7 +1,8 @@
 //! Methods that redistribute elements among workers, and that set the parallelism of a stage.
 //!
 //! A *stage* is a chain of steps that run together on one thread. A *worker* is one of a stage's
-//! parallel instances. Each source, grouping or reshuffle starts a new stage.
+//! parallel instances. Each source, *grouping* (a step that groups by key and window) or reshuffle
+//! starts a new stage.
 
 use std::sync::Arc;
 
@@ -36,7 +37,8 @@ impl<T: Data> PCollection<T> {
     /// The order of the elements is lost. A later grouping still has a deterministic net result
     /// (what remains after all panes and retractions), but its individual panes can differ between
     /// runs. If the input comes from a grouping that emits several panes per window, the panes are
-    /// already spread by key. Each worker's panes then all go to one worker, so that they stay in order.
+    /// already spread by key. All the panes of one upstream worker then go to the same downstream
+    /// worker, so that the panes stay in order.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
         let codec = BatchCodec::of::<T, ()>();
@@ -46,8 +48,9 @@ impl<T: Data> PCollection<T> {
     /// Starts a new stage without spreading the elements: each worker sends all of its elements, in
     /// order, to one worker of the following steps.
     ///
-    /// The following steps can then run concurrently with the preceding steps, or on
-    /// [fewer workers](Self::parallelism). Batches of elements are passed on whole.
+    /// The following steps can then run concurrently with the preceding steps, or on [fewer
+    /// workers](Self::parallelism). Batches (bundles) of elements are passed on without being
+    /// divided.
     #[track_caller]
     pub fn reshuffle_locally(self) -> Self {
         // `true` keeps the order, by sending all of a worker's batches to one receiver.

@@ -27,7 +27,8 @@ impl<T: Element> PCollection<T> {
         })
     }
 
-    /// Sets the event time of each element, moving it back by at most `bound`.
+    /// Sets the event time of each element. The new time may be at most `bound` earlier than the
+    /// old time.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -69,8 +70,8 @@ impl<T: Element> PCollection<T> {
 /// Fails if any new event time is more than `bound` before the corresponding old event time.
 fn check_bound(old_times: &[Timestamp], new_times: &[Timestamp], bound: Duration) -> Result<()> {
     for (&old, &new) in old_times.iter().zip(new_times) {
-        // Panes of the global window have the time `Timestamp::END`. That time is unrelated to the
-        // watermark, so the bound does not apply to it.
+        // Panes of the global window have the time `Timestamp::END`, that window's last instant.
+        // That time is unrelated to the watermark, so the bound does not apply to it.
         if new < old - bound && old != Timestamp::END {
             let bound = humantime::format_duration(bound);
             let cause = format!(

@@ -1,8 +1,9 @@
 //! Trailing aggregates: each value is emitted with an aggregate over the window that ends at that
-//! value, like an `OVER` window in SQL.
+//! value, like an `OVER` window in SQL. This trailing window is separate from the event-time window
+//! that `window_into` assigns.
 //!
-//! The values in the window are kept as a *two-stack queue*, so each value costs a few merges
-//! regardless of the window's size, and the combiner needs no inverse:
+//! The values in the trailing window are kept as a *two-stack queue*, so each value costs a few
+//! merges regardless of the window's size, and the combiner need not be able to remove a value:
 //!
 //! - Each *older* value stores a *suffix aggregate*: the aggregate from that value through the last
 //!   older value.
@@ -13,9 +14,9 @@
 //! rebuilt, which turns all remaining values into older values.
 //!
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
-//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left.
+//! event-time window: `key_context.state` is a small state value, `key_context.rows` is a sorted
+//! map for state that may be large, and `key_context.call` gives access to times, timers and the
+//! output. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -76,7 +77,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> TrailingAggregate<K, V, C> {
     fn rebuild(&self, key_context: &mut KeyedContext<'_, Self>) {
         let combiner = &self.combiner;
         // If an accumulator is as large as the values in it, suffix aggregates would take quadratic
-        // space. Such a combiner gets none, and only its running aggregate is recomputed.
+        // space. `shrinks` is false for such a combiner. It gets no suffix aggregates, and only its
+        // running aggregate is recomputed.
         if combiner.shrinks() {
             let mut total = combiner.empty();
             for (_, (_, accumulator, suffix)) in key_context.rows.iter_mut().rev() {
@@ -181,7 +183,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         );
         let spec = KeyedSpec {
             order: Order::EventTime,
-            // The result depends on arrival order, so a bounded input must be read in order.
+            // Arrival order decides between equal event times, so a bounded input must be read in
+            // order. The array has a flag for each of the two inputs that a keyed step can have.
             needs_order: [true; 2],
             lifetime: Some(StateTtl {
                 domain: TimeDomain::Event,

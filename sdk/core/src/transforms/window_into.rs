@@ -1,12 +1,13 @@
 //! Transforms that set the windowing strategy for the steps that follow.
 //!
 //! A window function depends only on an element's event time. So unless a step before the next
-//! grouping needs the windows, `window_into` leaves the assignment to the grouping. An element in
-//! sliding windows is then shuffled once, instead of once per window.
+//! *grouping* (a step that groups by key and window) needs the windows, `window_into` leaves the
+//! assignment to the grouping. An element in sliding windows is then shuffled once, instead of once
+//! per window.
 //!
-//! Elements move between steps in *batches*. A batch's `columns` hold the event time, window and
-//! pane of each element (or *row*), and the *control messages*, such as watermarks, between the
-//! elements.
+//! Elements move between steps in *batches*, which are like Beam's bundles. A batch's `columns`
+//! hold the event time, window and pane of each element (or *row*), and the *control messages*,
+//! such as watermarks, between the elements.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -100,7 +101,8 @@ impl<T: Element + Clone> PCollection<T> {
                 })),
             })
         });
-        // Carry a `with_too_late` request forward to the grouping that follows.
+        // If `with_too_late` has asked for the elements of expired windows, pass that request on to
+        // the grouping that follows.
         let too_late = self.too_late.clone();
         let mut windowed = self.then(
             "window_into",
@@ -135,7 +137,8 @@ impl<T: Element + Clone> PCollection<T> {
     /// [`window_into`](Self::window_into) and [`Window::inherited`].
     #[track_caller]
     pub fn sessions_by(self, gap: impl Fn(&T) -> Duration + Send + Sync + 'static) -> Self {
-        // Carry a `with_too_late` request forward to the grouping that follows.
+        // If `with_too_late` has asked for the elements of expired windows, pass that request on to
+        // the grouping that follows.
         let too_late = self.too_late.clone();
         let kind = Kind::Window(Window::new(ByElement));
         let mut windowed = self.each_batch("sessions_by", kind, move |mut batch: Batch<T>| {

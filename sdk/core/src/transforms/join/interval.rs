@@ -10,9 +10,9 @@
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
 //! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
 //! may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
-//! the call returns `Ok(Some(..))` instead, and is continued by `resume`. The last argument of
-//! `emit_with_sign` says whether the output is a retraction.
+//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
+//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
+//! The last argument of `emit_with_sign` says whether the output is a retraction.
 
 use std::marker::PhantomData;
 
@@ -31,7 +31,7 @@ const EVICTION_TIMER: &str = "evict";
 /// sequence number.
 type RowKey = (usize, i64, u64);
 
-/// The inclusive range of a match's event time minus a value's event time, in microseconds.
+/// The inclusive range of a partner's event time minus the value's own event time, in microseconds.
 #[derive(Clone, Copy)]
 pub(super) struct TimeBounds {
     pub(super) lower: i64,
@@ -196,7 +196,8 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
         if remaining.is_some() {
             return Ok(remaining);
         }
-        // The timer is already set for the key's other values, and only this value can move it.
+        // The timer already accounts for the key's other values, so it changes only if this value
+        // must be evicted sooner.
         let eviction_time = Timestamp::from_micros(micros)
             .plus(self.bounds[input].upper)
             .plus(1);

@@ -1,5 +1,6 @@
 //! Lookup joins, which join a stream (the left input) to a table (the right input). Each left value
-//! matches at most one right value.
+//! matches at most one right value. A *retraction* is an element that cancels an equal, earlier
+//! element.
 //!
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
 //! `key_context.state` is its state, and `key_context.call` gives access to times and the output. A
@@ -35,11 +36,11 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     ///
     /// The match is the latest right value whose event time is at or before the left value's event
     /// time, however old it is. If several right values have that time, the last to arrive is used.
-    /// The join goes by event time, so a replay gives the same result.
+    /// The join goes by event time, so processing the same input again gives the same result.
     ///
     /// Each value is buffered until the watermarks of both inputs pass its event time plus the
     /// allowed lateness. A value that arrives after that is [too late](PCollection::with_too_late).
-    /// One right value per key stays in state forever.
+    /// Each key's latest right value stays in state forever.
     ///
     /// The pipeline fails validation if an input has retractions.
     pub fn as_of(self) -> Lookup<K, L, R> {
@@ -61,8 +62,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     /// wait for the table's watermark, and no value is late. The table stays in state forever.
     ///
     /// The table may have retractions, but the left input may not. If a retraction equals several
-    /// right values, it removes the last value that has the retraction's event time, or else the
-    /// latest value.
+    /// right values, it removes one of them: the last to arrive of those with the retraction's
+    /// event time, or else the one with the greatest event time.
     pub fn latest(self) -> Lookup<K, L, R> {
         Lookup {
             join: self,
@@ -101,19 +102,20 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
         let spec = KeyedSpec {
             waits_for_lookup_side: true,
             accepts_retractions: [false, true],
-            // The table may have several panes per window, even if they do not retract.
+            // The table may have several panes per window, even if later panes do not retract
+            // earlier ones.
             accepts_multiple_panes: [false, true],
             ..common_spec
         };
-        // Checkpoints store this description, so its wording must not change. "Standing" means not
-        // retracted.
+        // Checkpoints store this description, so its wording must not change. In the description,
+        // "standing" means not retracted.
         let description = if table_retracts {
             "a join to the latest standing value"
         } else {
             "a join to the latest value"
         };
         let rows = self.join.add_keyed_step(description.into(), spec, keyed_fn);
-        // An *origin* is the nearest grouping upstream.
+        // An *origin* is the nearest upstream step that groups by key and window.
         let table_has_discarding_panes = !table.bounded
             && table
                 .multi_pane_origin_without_retractions()
@@ -134,14 +136,15 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
     #[track_caller]
     pub fn inner(self) -> PCollection<(K, (L, R))> {
         let rows = self.left_outer();
-        // Nest the filter in the same composite as the join.
+        // Nest the filter in the same composite transform as the join.
         let _nesting = rows.pipeline.reenter(rows.port.step);
         rows.filter_map(|(key, (left, right))| Some((key, (left, right?))))
     }
 }
 
 /// The keyed function for both lookup joins. It pairs each left value with the latest right value
-/// seen so far. The two joins differ in the order in which the keyed operator delivers the values.
+/// seen so far. The two joins differ in the order in which the function receives the values: by
+/// event time for `as_of`, and by arrival for `latest`.
 struct LookupJoin<K, L, R> {
     /// Whether the table has retractions, which can make an older value the latest again.
     table_retracts: bool,

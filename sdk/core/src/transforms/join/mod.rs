@@ -1,8 +1,12 @@
 //! Joins of two keyed collections, and co-groups of several.
 //!
 //! Start with [`PCollection::join`], choose a rule for which values *match*, and then choose an
-//! inner or outer join. Output is emitted in batches of bounded size, however many matches one
-//! value has.
+//! inner or outer join. Output is emitted in batches (bundles) of bounded size, however many
+//! matches one value has.
+//!
+//! A *grouping* is a step that groups by key and window, such as `group_by_key`. A *retraction* is
+//! an element that cancels an equal, earlier element. An element is *too late* if it arrives after
+//! the join has stopped accepting its window or event time. `with_too_late` captures such elements.
 
 mod co_group;
 mod interval;
@@ -153,8 +157,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     /// This join is a grouping. Values stay in state until their window expires, and the trigger,
     /// the allowed lateness and retractions work as in any other grouping.
     ///
-    /// If a window can have several panes, it must be in retracting mode, so that an unmatched row
-    /// is retracted when its match arrives.
+    /// If a window can have several panes, the window must be in retracting mode, so that an
+    /// unmatched row is retracted when its match arrives.
     pub fn by_window(self) -> Pairing<K, L, R> {
         Pairing {
             join: self,
@@ -188,8 +192,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     }
 
     /// Matches values if the right value's event time is at most `before` earlier and at most
-    /// `after` later than the left value's event time. The rules of [`between`](Self::between)
-    /// apply.
+    /// `after` later than the left value's event time. The rules for output times, state and
+    /// lateness are those of [`between`](Self::between).
     pub fn within(self, before: Duration, after: Duration) -> Pairing<K, L, R> {
         let bounds = TimeBounds {
             lower: -in_micros(before),
@@ -276,7 +280,7 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         rows
     }
 
-    /// Returns the senders of any `with_too_late` requests on the inputs.
+    /// Returns the channel senders that `with_too_late` has attached to the inputs, if any.
     fn too_late_senders(&self) -> TooLateSenders {
         [self.left.too_late.clone(), self.right.too_late.clone()]
     }
@@ -294,7 +298,8 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         [left, right]
     }
 
-    /// Splits the join's too-late elements by input, and answers the `with_too_late` requests.
+    /// Splits the join's too-late elements by input, and sends each input's port to the
+    /// `with_too_late` call that asked for it.
     #[track_caller]
     fn split_too_late(too_late: PCollection<Pane<(K, Either<L, R>)>>, senders: &TooLateSenders) {
         if let Some(sender) = &senders[LEFT] {

@@ -1,7 +1,8 @@
 //! The join of two changing tables, like a regular streaming join in Flink SQL.
 //!
-//! Each input is a table whose rows are its values that have not been retracted. When either table
-//! changes, the join retracts the output rows that are no longer valid and emits the new rows.
+//! Each input is a table whose rows are its values that have not been retracted (cancelled by a
+//! later copy). When either table changes, the join retracts the output rows that are no longer
+//! valid and emits the new rows.
 //!
 //! Every output row has the event time [`Timestamp::END`], the last instant of the global window,
 //! so that a retraction is an exact copy of the row that it cancels.
@@ -12,8 +13,9 @@
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
 //! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
 //! may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the output batch has reached its size limit,
-//! the call returns `Ok(Some(..))` instead, and is continued by `resume`.
+//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
+//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
+//! The last argument of `emit_with_sign` says whether the output is a retraction.
 
 use std::marker::PhantomData;
 
@@ -114,7 +116,7 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
                 counts[input] == 1
             };
             // This is the smallest possible row key of the other input, since no encoding is empty.
-            // An empty vector would also do, but some processors compare one very slowly.
+            // An empty vector would also do, but some CPUs compare an empty vector very slowly.
             let next_partner = (other_input, Encoded(vec![0]), 0);
             return self.resume(
                 key_context,

@@ -1,7 +1,8 @@
 //! The window join, which matches values that have the same key and window.
 //!
-//! Both inputs are tagged, flattened and grouped. Each group is then expanded into the cross
-//! product of its left and right values.
+//! Each value is tagged with the input that it came from, and the inputs are then flattened and
+//! grouped by key and window. Each group is then expanded into the cross product of its left and
+//! right values.
 //!
 //! An *input number* is 0 for the left input and 1 for the right input.
 
@@ -19,8 +20,8 @@ use crate::model::window::Mode;
 /// heap allocation.
 type Values<V> = SmallVec<[V; 4]>;
 
-/// A combiner that collects all values in memory, where the cross product needs them anyway. It has
-/// the same name and stored form as [`ToGroup`].
+/// A combiner that collects all values in memory, where the cross product needs them anyway. In a
+/// checkpoint, it has the same name and stored form as [`ToGroup`], the combiner of `group_by_key`.
 struct ToValues;
 
 impl<V: Data> CombineFn<V> for ToValues {
@@ -95,7 +96,7 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
-        // A grouping's output 1 carries the elements whose window has expired.
+        // Output 1 of the grouping step carries the too-late elements, whose window has expired.
         let too_late = PCollection::<Pane<_>>::at(&pipeline, step, 1);
         Join::<K, L, R>::split_too_late(too_late, &too_late_senders);
     }

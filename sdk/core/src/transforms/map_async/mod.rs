@@ -1,6 +1,7 @@
 //! The `map_async` transform, which maps elements through futures, such as requests to a service.
 //!
-//! A *call* is the work for one element. A call consists of one *try*, plus any retries.
+//! A *call* is the work for one element. A call consists of one or more *tries*: the first try, and
+//! any retries. A *worker* is one parallel instance of the step.
 
 mod operator;
 
@@ -139,8 +140,9 @@ impl<T: Element + Clone> PCollection<T> {
     /// A checkpoint waits for the calls in flight, so the step stores no state. After a crash, the
     /// calls made since the last checkpoint are made again.
     ///
-    /// The pipeline fails validation if the input has retractions, because the call for a
-    /// retraction could return a different result than the call for the original element.
+    /// The pipeline fails validation if the input has retractions (copies of earlier elements that
+    /// cancel them), because the call for a retraction could return a different result than the
+    /// call for the original element.
     #[track_caller]
     pub fn map_async<U: Element, E: Into<BoxError> + 'static, F>(
         self,

@@ -5,6 +5,9 @@
 //! messages (such as watermarks) wait in one queue, in input order. A control message is emitted
 //! only after everything before it in the queue has been emitted.
 //!
+//! A *dead letter* is an element for which every try has failed. The job is *stalled* while it does
+//! not resume this operator, for example under backpressure.
+//!
 //! When a try finishes, its future wakes the *stage*, the task that runs this operator and the
 //! steps chained to it. The stage asks for the operator's `deadline`, which is the time at which to
 //! resume the operator and not a timeout. After a wake-up that time is in the past, so the stage
@@ -34,13 +37,13 @@ use crate::time::Timestamp;
 pub(super) type AsyncFunction<T, U> =
     Arc<dyn Fn(T) -> BoxFuture<'static, Result<U, BoxError>> + Send + Sync>;
 
-/// The queue's capacity per concurrent call. The extra room lets results and control messages wait
-/// behind a slow call.
+/// The queue's capacity, as a multiple of the number of concurrent calls that are allowed. The
+/// extra room lets results and control messages wait behind a slow call.
 const QUEUE_ENTRIES_PER_CALL: usize = 16;
 
-/// The interval at which the operator asks to be resumed while calls are in flight. A much longer
-/// gap means that the job was stalled and no future was polled, so the gap does not count towards
-/// timeouts.
+/// The interval at which the operator asks to be resumed while calls are in flight. A gap of more
+/// than twice this interval means that the job was stalled and no future was polled, so the excess
+/// does not count towards timeouts.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An entry of the operator's queue.
@@ -109,7 +112,8 @@ pub(super) struct AsyncMapOperator<T, U> {
     queue: VecDeque<QueueEntry<T, U>>,
     /// The sequence number of the queue's first entry. Entries are numbered consecutively.
     first_sequence: usize,
-    /// The timers, exactly one per pending call. Their times are on the [`now`](Self::now) clock.
+    /// The timers, exactly one per pending call. Their due times are compared with
+    /// [`now`](Self::now), which leaves out the time spent stalled.
     timers: BTreeSet<CallTimer>,
     running_tries: FuturesUnordered<Abortable<BoxFuture<'static, FinishedTry<U>>>>,
     wake_signal: Arc<WakeSignal>,
@@ -281,7 +285,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
         metadata: ElementMetadata,
         cx: &mut Context<'_>,
     ) {
-        // All elements of a batch must have the same metadata columns.
+        // All elements of a batch must have the same kinds of metadata (time, window and pane).
         let fits = self.results.fits(metadata)
             && self
                 .dead_letters

@@ -5,12 +5,13 @@
 //! partial match together with the one step that it waits for, which is its *target*. When a run's
 //! target takes an event, the run forks into one new run for each step that could come next.
 //!
-//! Runs refer to events by sequence number. Each event is stored once, as a row of the key's state.
+//! Runs refer to events by sequence number. Each event is stored once, in `key_context.rows`.
 //!
 //! A *negated* step (`not_next` or `not_followed_by`) takes no event. An event that satisfies its
-//! condition *violates* the step, which ends the run. *Contiguity* says which events may come
-//! between two taken events: none (`Strict`), those that do not satisfy the step (`Relaxed`), or
-//! any. The *skip rule* is Flink's after-match skip strategy.
+//! condition *violates* the step, which ends the run. A run's *deadline* is the event time at which
+//! it times out. *Contiguity* says which events may come between two taken events: none (`Strict`),
+//! those that do not satisfy the step (`Relaxed`), or any. The *skip rule* is Flink's after-match
+//! skip strategy.
 //!
 //! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
 //! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
@@ -44,7 +45,7 @@ type TakenEvents = SmallVec<[TakenEvent; 3]>;
 /// A partial match and the step that it waits for.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Run {
-    /// The events taken so far, in order. It is empty only in [`Matcher::initial_runs`].
+    /// The events taken so far, in order. The list is empty only in [`Matcher::initial_runs`].
     taken: TakenEvents,
     /// The index of the step that the run waits for. If it equals the number of steps, the run has
     /// all its events, and waits only to confirm that the final negated steps are not violated.
@@ -74,12 +75,13 @@ impl Run {
     }
 }
 
-/// What follows for a run from one event.
+/// The effect of one event on a run.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Outcome {
     /// Whether the run's target takes the event, so that the run forks.
     takes_event: bool,
-    /// Whether the run becomes a match without the event.
+    /// Whether the run becomes a match without taking the event, because the event does not violate
+    /// the pattern's final `not_next` steps.
     is_confirmed: bool,
     /// Whether the run itself ignores the event, and waits for a later event.
     waits: bool,
@@ -142,7 +144,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
         }
     }
 
-    /// Returns a view of the `taken` events that resolves them to their stored values.
+    /// Returns a `PartialMatch`, which looks up the stored values of the `taken` events.
     fn partial_match<'a>(
         &'a self,
         key_context: &'a KeyedContext<'_, Self>,
@@ -203,7 +205,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
         }
     }
 
-    /// Offers an event to a run, and returns what follows for the run.
+    /// Offers an event to a run, and returns the event's effect on the run.
     #[inline]
     fn offer(&self, key_context: &KeyedContext<'_, Self>, run: &Run, value: &V) -> Outcome {
         let partial = self.partial_match(key_context, &run.taken);
@@ -279,7 +281,8 @@ impl<K: Key, V: Data> Matcher<K, V> {
         time: Timestamp,
     ) {
         // Matches are popped from the end, so sort in reverse order of priority. The earliest start
-        // has priority, then the longest match, then the smallest list of steps and events.
+        // has priority, then the longest match, then the match whose (step index, sequence number)
+        // pairs sort first.
         matches.sort_by(|a, b| {
             first_event(b)
                 .cmp(&first_event(a))
@@ -357,7 +360,8 @@ impl<K: Key, V: Data> Matcher<K, V> {
         self.emit_matches(key_context, matches, runs, time);
     }
 
-    /// Removes the stored events that no run refers to, once most of the events may be unused.
+    /// Removes the stored events that no run refers to, once there are more than twice as many
+    /// stored events as references to them.
     fn remove_unused_events(key_context: &mut KeyedContext<'_, Self>, runs: &[Run]) {
         let references: usize = runs.iter().map(|run| run.taken.len()).sum();
         if runs.is_empty() {
@@ -491,7 +495,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
         self.store_runs(key_context, runs)
     }
 
-    /// Times out all remaining runs.
+    /// Runs when the window or the input ends. Times out all remaining runs.
     fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         let mut runs = key_context.state.take().unwrap_or_default();
         while !runs.is_empty() {

@@ -2,7 +2,9 @@
 //!
 //! A [`Pattern`] is a sequence of named *steps*, each with a condition. The elements are called
 //! *events*. A step *takes* an event that satisfies its condition, which adds the event to a
-//! *partial match*. When every step is satisfied, the partial match becomes a [`Match`].
+//! *partial match*. When every step is satisfied, the partial match becomes a [`Match`]. A
+//! *negated* step takes no event, and instead rules out a partial match if an event satisfies its
+//! condition.
 
 mod matcher;
 mod matches;
@@ -45,7 +47,8 @@ impl Contiguity {
         }
     }
 
-    /// Returns the name that checkpoints store. Changing a name would prevent restoring them.
+    /// Returns the name that checkpoints store. Changing a name would prevent restoring existing
+    /// checkpoints.
     fn stored_name(self) -> &'static str {
         match self {
             Self::Strict => "Nothing",
@@ -207,7 +210,8 @@ impl<V: Data> Pattern<V> {
 
     /// Adds a negated step: the key's very next event must not satisfy `condition`.
     ///
-    /// At the end of a pattern, this step also succeeds if no further event arrives in time.
+    /// At the end of a pattern, this step also succeeds if no further event arrives before the
+    /// partial match would time out.
     pub fn not_next(
         self,
         name: &str,
@@ -390,8 +394,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// assert_eq!(alerts.take(), [Some(900)]);
     /// ```
     ///
-    /// Values are matched in event-time order, and equal event times in order of arrival. A match's
-    /// event time is the time at which the match became complete.
+    /// Values are matched in event-time order, and values with equal event times in order of
+    /// arrival. A match's event time is the time at which the match became complete.
     ///
     /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
     /// A value that arrives after that is [too late](Self::with_too_late).
@@ -399,7 +403,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// A partial match stays in state until an event rules it out or it times out. Without
     /// [`within`](Pattern::within), that may never happen.
     ///
-    /// The pipeline fails validation if the input has retractions or merging windows.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements) or merging windows, such as sessions.
     #[track_caller]
     pub fn find(self, pattern: Pattern<V>) -> Matches<K, V> {
         let _nesting = self.pipeline.nest("find");
@@ -434,7 +439,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         let validation = pattern.validate();
         let spec = KeyedSpec {
             order: Order::EventTime,
-            // The result depends on arrival order, so a bounded input must be read in order.
+            // Arrival order decides between equal event times, so a bounded input must be read in
+            // order. The array has a flag for each of the two inputs that a keyed step can have.
             needs_order: [true; 2],
             ..KeyedSpec::default()
         };

@@ -3,8 +3,9 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. A `Position` pairs a split's `rest` with whether the split has
-//! ended.
+//! the buffer of elements for one call to `read`. A `Position` pairs a split's `rest` with whether
+//! the split has ended. A *replay* reads a bounded source in order, with a watermark, as if it were
+//! a stream.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +27,8 @@ pub struct Backfill<H, L> {
 
 impl<S: Source> Timed<S> {
     /// Reads this [replay](Self::replay) to its end as the history, and then reads the `live`
-    /// stream. Both share one watermark, so a window can contain elements of both.
+    /// stream. The history and the live stream share one watermark, so a window can contain
+    /// elements of both.
     ///
     /// ```
     /// # use panewise::prelude::*;
@@ -87,8 +89,8 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
     fn info(&self) -> SourceInfo {
         let history = self.history.info();
         let live = self.live.info();
-        // `rereading` says whether a source can go back to a checkpoint's position. If the live
-        // source always can, the history limits rereading.
+        // `rereading` says whether a source can go back to a checkpoint's position. The combined
+        // source takes the live source's limit, or the history's limit if the live source has none.
         let rereading = if live.rereading == Rereading::Always {
             history.rereading
         } else {

@@ -2,7 +2,7 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. This source has a single split.
+//! the buffer of elements for one call to `read`. This source has a single split.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -37,8 +37,8 @@ impl<T> TakeOnce<T> {
 
 /// A bounded source that reads the items of an iterator.
 ///
-/// The iterator is read a whole batch at a time. For an iterator that blocks while it waits for
-/// items, use `LiveIter` instead.
+/// The source passes items on only when it has filled a whole batch (bundle), or when the iterator
+/// ends. For an iterator that blocks while it waits for items, use `LiveIter` instead.
 ///
 /// A job that resumes from a checkpoint skips the items that it has already read, so the iterator
 /// must yield the same items in every run.
@@ -59,7 +59,7 @@ impl<I: Iterator> FromIter<I> {
     }
 
     /// Creates a source that clones the iterator each time it is read. The `--restarts` option,
-    /// which restarts a failed job within the same process, requires this.
+    /// which restarts a failed job within the same process, requires such a repeatable source.
     pub fn repeatable(items: impl IntoIterator<IntoIter = I>) -> Self
     where
         I: Clone,

@@ -1,4 +1,6 @@
-//! A test script with several inputs.
+//! A test script with several inputs. A *script* lists what happens during a test, like Beam's
+//! `TestStream`. Each of its *steps* is the arrival of an element, or an advance of a watermark or
+//! of processing time.
 //!
 //! The whole script is a single source whose elements are the script's steps. Each input's
 //! collection picks out the steps that belong to it. The steps of all inputs therefore reach a
@@ -144,7 +146,8 @@ impl Script {
 
     /// Adds the script to a pipeline, and returns its inputs.
     ///
-    /// Run the pipeline with a batch size of 1. Otherwise one input may overtake another.
+    /// Run the pipeline with a batch size of 1, so that elements move between transforms one at a
+    /// time. Otherwise one input may overtake another.
     #[track_caller]
     pub fn read(&self, pipeline: &Pipeline) -> Inputs {
         let mut source: TestStream<InputStep> = self

@@ -6,8 +6,8 @@
 //! empty.
 //!
 //! A *stop* ends the job with its windows open, so that it can resume. A *drain* fires all windows
-//! and finishes the job for good. Both call the reader's `drain` method. A reader writes its output
-//! into a `Chunk`, which is the batch that is being filled.
+//! and finishes the job for good. Both a stop and a drain call the reader's `drain` method. A
+//! reader writes its output into a `Chunk`, which is the buffer of elements for one call to `read`.
 
 use std::any::Any;
 use std::pin::Pin;
@@ -33,7 +33,8 @@ const QUIET_PERIOD: Duration = Duration::from_secs(1);
 /// items, so that the job can end.
 const MAX_DRAIN_TIME: Duration = Duration::from_secs(5);
 /// The number of items that a drain reads, even beyond [`MAX_DRAIN_TIME`], from a stream that
-/// cannot be closed and has never been empty. It does not apply to a stop.
+/// cannot be closed and has not been empty at any point of the drain. This minimum does not apply
+/// to a stop.
 const MIN_DRAINED_ITEMS: usize = 1 << 20;
 
 /// An unbounded source that reads the items of a [`Stream`].
@@ -172,8 +173,8 @@ struct DrainProgress {
 }
 
 impl DrainProgress {
-    /// Records a read of `new_items` items, after which the stream `is_empty` or not. Returns
-    /// whether and when to read again.
+    /// Records a read of `new_items` items. `is_empty` says whether the stream then had no item
+    /// ready. Returns whether and when to read again.
     fn record_read<T>(
         &mut self,
         new_items: usize,

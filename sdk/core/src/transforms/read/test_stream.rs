@@ -1,9 +1,9 @@
 //! A source for tests that plays a script of elements, watermarks and processing-time steps, like
-//! Beam's `TestStream`.
+//! Beam's `TestStream`. A *step* in this file is one entry of the script.
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. The whole script is a single split.
+//! the buffer of elements for one call to `read`. The whole script is a single split.
 
 use std::time::Duration;
 
@@ -192,10 +192,10 @@ impl<T: Send> Reader<T, usize> for TestStreamReader<T> {
             // Send the initial processing time in a batch of its own, so that every branch of the
             // pipeline receives it before any element.
             chunk.clock(Timestamp::EPOCH);
-            // A lookup join or side input waits until its table's source has *caught up*, which
-            // means that it has emitted all the input that existed at the start. Report that
-            // immediately, so that no step waits. The script alone decides the order in which a
-            // table and a stream arrive.
+            // A transform that looks values up in a table (a `latest` join or a side input) waits
+            // until the table's source has *caught up*, which means that the source has emitted all
+            // the input that existed at the start. Report that immediately, so that no transform
+            // waits. The script alone decides the order in which a table and a stream arrive.
             chunk.batch.push_control_message(ControlMessage::CaughtUp);
             if self.steps_played > 0 {
                 chunk

@@ -2,7 +2,8 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. `Ticks` has a single split, and is also its own reader.
+//! the buffer of elements for one call to `read`. `Ticks` has a single split, and is also its own
+//! reader.
 
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ use crate::time::{Timestamp, in_micros};
 /// Each tick's event time equals its value. Checkpoints store when the next tick is due. If several
 /// ticks were missed, for example while the job was down, only one tick is emitted for them.
 ///
-/// The source never ends, so a job that reads it must be stopped or drained.
+/// The source never ends, so a job that reads it must be stopped (to resume later) or drained
+/// (finished for good).
 #[derive(Clone, Copy, Debug)]
 pub struct Ticks {
     period: Duration,
@@ -49,7 +51,8 @@ impl Source for Ticks {
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
-            // The source never counts as idle, so later steps wait for its watermark between ticks.
+            // An idle source would be left out of later steps' watermarks. This source never counts
+            // as idle, so later steps wait for its watermark between ticks.
             idle_after: None,
             ..SourceInfo::unbounded(Watermark::Exact)
         }

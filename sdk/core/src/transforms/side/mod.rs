@@ -2,7 +2,8 @@
 //! can read it while processing each element of another collection, the *main input*.
 //!
 //! A *router* is the operator on the sending side of a shuffle. It chooses which of the step's
-//! parallel *instances* receive each batch.
+//! parallel *instances*, also called *workers*, receive each batch (bundle) of elements. A
+//! *retraction* is an element that cancels an equal, earlier element.
 
 mod operator;
 mod table;
@@ -30,8 +31,8 @@ pub use views::SideView;
 ///
 /// # Windows
 /// Each main element reads the side input window that contains the last instant of the element's
-/// own window. If several windows do, it reads the earliest. The element waits in state until that
-/// window is ready:
+/// own window. If several side input windows contain that instant, the element reads the earliest.
+/// The element waits in state until that window is ready:
 ///
 /// | Side input | Ready | Afterwards |
 /// | --- | --- | --- |
@@ -44,17 +45,19 @@ pub use views::SideView;
 ///
 /// # State and lateness
 /// Every worker holds a copy of the side input. A side input window is kept until it is ready and
-/// the main input's watermark has passed its end plus the allowed lateness.
+/// the main input's watermark has passed that window's end plus the allowed lateness.
 ///
 /// If the side input is windowed, an element of either input is too late once the element's own
-/// window has expired.
+/// window has expired, and is then dropped or fails the job, as the window's `too_late` setting
+/// says.
 ///
 /// # Retractions
 /// Retractions in the side input are applied. If a retraction equals several elements, it removes
-/// the last element that has the retraction's event time, or else the latest element.
+/// one of them: the last to arrive of those with the retraction's event time, or else the one with
+/// the greatest event time.
 ///
-/// Retractions in the main input pass through the closure. They are allowed only if the side input
-/// cannot change.
+/// Retractions in the main input pass through the closure. Such retractions are allowed only if the
+/// side input cannot change.
 #[must_use = "pass it to a method such as `map_with_side`"]
 pub struct SideInput<V: SideView>(PCollection<V::Item>);
 
@@ -67,8 +70,9 @@ impl<V: SideView> Clone for SideInput<V> {
 impl<T: Data> PCollection<T> {
     /// Turns the collection into a [side input](SideInput) with a single value per window.
     ///
-    /// If the side input can change, the value is the element with the greatest event time, and on
-    /// a tie the last to arrive. If it cannot change, a second element in a window fails the job.
+    /// If a window of the side input can change after it is ready, or can have several panes, the
+    /// value is the element with the greatest event time, and on a tie the last to arrive.
+    /// Otherwise, a second element in a window fails the job.
     pub fn as_value(self) -> SideInput<Option<T>> {
         SideInput(self)
     }
@@ -117,8 +121,9 @@ fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
             }));
         }
         // A pane may be stored in a checkpoint while it waits for the side input. Its retraction
-        // must reach the same instance, even after a restore with a different parallelism, so such
-        // an input goes entirely to instance 0 if the job has checkpoints (`is_durable`).
+        // must reach the same instance, even after a restore with a different parallelism, so an
+        // input with several panes per window goes entirely to instance 0 if the job has
+        // checkpoints (`is_durable`).
         if setup.input_infos[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
             // This operator passes each batch unchanged to receiver 0.
             return Ok(Box::new(EachBatch::new(Ok)));
@@ -129,7 +134,8 @@ fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
 }
 
 impl<T: Data> PCollection<T> {
-    /// Adds a step that expands each element with a view of a side input.
+    /// Adds a step that calls `expand` with each element and the side input's contents, and emits
+    /// the results.
     #[track_caller]
     fn add_side_input_step<V: SideView, I>(
         self,

@@ -1,4 +1,5 @@
-//! The operator that maps the main input with a view of a side input.
+//! The operator that calls the user's function with each element of the main input and a *view* of
+//! a side input: the `Option`, `Vec` or `HashMap` that holds one window of the side input.
 //!
 //! Each main element reads one window of the side input. If that window is not *ready* (see
 //! [`SideInput`](super::SideInput)), the element waits in state, and holds the output watermark,
@@ -10,7 +11,8 @@
 //! State is divided among the parallel instances by *key group*, as in Flink. `Entries` is a
 //! checkpointed map from a key and window to an *entry*, which has a small `head` value and a
 //! sorted `queue`. A `Slot` is the index of an entry. A *control message* is a signal, such as a
-//! watermark, that travels between the elements of a batch.
+//! watermark, that travels between the elements of a batch (bundle). An *idle* input has no
+//! elements for now, and later steps do not wait for its watermark.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -52,8 +54,8 @@ type MapFunction<T, V, I> = Arc<dyn Fn(T, &V) -> Result<I, BoxError> + Send + Sy
 
 /// The main elements that wait for one side window.
 ///
-/// The entry's head is the last sequence number assigned and the elements' earliest event time. The
-/// entry's queue holds each element with its metadata.
+/// The entry's head is a pair: the last sequence number assigned, and the elements' earliest event
+/// time. The entry's queue holds each element with its metadata.
 type WaitingElements<T> = Entry<(u64, Option<Timestamp>), (), (), (T, ElementMetadata)>;
 
 /// The state that each instance stores in a checkpoint outside its keyed state, like an item of
@@ -107,7 +109,7 @@ impl<I: Iterator> UnfinishedResults<I> {
     /// left.
     #[inline]
     fn move_to(&mut self, output: &mut Batch<I::Item>, batch_size: usize) -> bool {
-        // All elements of a batch must have the same metadata columns.
+        // All elements of a batch must have the same kinds of metadata (time, window and pane).
         if !output.fits(self.metadata) {
             return false;
         }
@@ -255,11 +257,12 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         window_end <= self.ready_until()
     }
 
-    /// Returns the garbage-collection time: no main element will read a side window that ends by
-    /// it.
+    /// Returns the garbage-collection time: no main element will read a side window that ends at or
+    /// before this time.
     ///
-    /// A window that is not ready is always kept. Elements may be waiting for it at another
-    /// instance, which after a restore gets the window from the copy that instance 0 stored.
+    /// A window that is not ready is always kept. Elements may be waiting for that window at
+    /// another instance, which after a restore gets the window from the copy that instance 0
+    /// stored.
     fn garbage_collection_time(&self) -> Timestamp {
         let time = self.ready_until().min(self.main.expiry_watermark);
         match self.waiting_by_end.first() {
@@ -351,7 +354,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         if self.drop_if_too_late(&self.main, metadata)? {
             return Ok(());
         }
-        // The element reads the earliest side window that contains the end of its main window.
+        // The element reads the earliest side window that contains the last instant of its own
+        // window.
         let main_window = metadata.window();
         self.side
             .strategy
@@ -369,7 +373,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         }
     }
 
-    /// Stores a main element until `side_window` is ready, and holds the watermark at its time.
+    /// Stores a main element until `side_window` is ready, and holds the output watermark at the
+    /// element's event time.
     fn add_waiting_element(
         &mut self,
         element: T,
@@ -380,7 +385,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         if let Some((_, entry)) = self.waiting.change(slot) {
             let (last_sequence, earliest_time) = &mut entry.head;
             *last_sequence += 1;
-            // The queue sorts by (time, rank, sequence). Only the order of arrival matters here.
+            // The queue sorts by (time, rank, sequence). Only the order of arrival matters here, so
+            // the time and the rank are zero.
             entry
                 .queue
                 .insert((0, 0, *last_sequence), (element, metadata));
@@ -460,8 +466,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             };
             let (_, earliest_time) = entry.head;
             if self.is_ready(side_window.end) {
-                // These elements were released before the checkpoint. Their records can survive in
-                // older checkpoint files that are kept for the side input.
+                // These elements stopped waiting and were processed before the checkpoint. Their
+                // records can survive in older checkpoint files that are kept for the side input.
                 self.waiting.remove(slot);
             } else {
                 self.waiting_by_end.insert((side_window.end, slot));

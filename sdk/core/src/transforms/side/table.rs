@@ -1,5 +1,10 @@
-//! A side input that is loaded once into a table of the user's own form, for a broadcast hash join
-//! that works a batch at a time.
+//! The `map_batches_with_table` transform, which can implement a broadcast hash join. A small
+//! collection, the *side input*, is loaded once into a *table*: any data structure that the user's
+//! closure builds. A second closure then maps the other collection, the *main input*, with that
+//! table, a whole batch (bundle) of elements at a time.
+//!
+//! A *control message* is a signal, such as a watermark, that travels between the elements of a
+//! batch. A *retraction* is an element that cancels an equal, earlier element.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,14 +19,16 @@ use crate::model::batch::{AnyBatch, Batch, ControlMessage};
 use crate::operators::reshuffle;
 use crate::time::Timestamp;
 
-/// The results of the first few of some elements, for
-/// [`map_batches_with_table`](PCollection::map_batches_with_table).
+/// The return value of the `map` closure of
+/// [`map_batches_with_table`](PCollection::map_batches_with_table): the results for the first
+/// `count` elements of the slice that the closure was given.
 pub struct Mapped<U> {
     /// The results, in order.
     pub values: Vec<U>,
-    /// The position of the element that each result comes from.
+    /// For each result, the index in the slice of the element that the result comes from.
     pub positions: Vec<u32>,
-    /// How many of the elements have been mapped. The others are passed in again.
+    /// How many elements at the start of the slice have been mapped. The remaining elements are
+    /// passed to the closure again.
     pub count: usize,
 }
 
@@ -38,7 +45,9 @@ struct TableOperator<S, L, T, U> {
     functions: Arc<TableFunctions<S, L, T, U>>,
     /// The side elements so far, with their event times.
     side: Vec<(S, Timestamp)>,
+    /// The table, once the side input has ended.
     table: Option<L>,
+    /// The main batches that have not been completely mapped yet.
     waiting: VecDeque<Batch<T>>,
     /// How many elements of the first waiting batch have been mapped.
     done: usize,
@@ -53,6 +62,7 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
         let Batch { values, columns } = batch.typed::<S>()?;
         let times = (0..).map(|row| columns.time(row));
         self.side.extend(values.into_iter().zip(times));
+        // The maximum watermark signals the end of the side input.
         let end = ControlMessage::Watermark(Timestamp::MAX);
         if self.table.is_none()
             && columns
@@ -79,7 +89,8 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
                 *position += self.done as u32;
             }
             self.done += count;
-            // In a bounded input, the control messages only matter after the elements.
+            // The input is bounded, so a batch's control messages can wait until its last elements
+            // are mapped.
             let is_finished = self.done >= batch.values.len();
             let messages = if is_finished {
                 &batch.columns.control_messages[..]
@@ -107,10 +118,15 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
 }
 
 impl<T: Element> PCollection<T> {
-    /// Builds a table from all of a small collection, and then maps this collection with that
-    /// table, many elements at a time. `map` must take at least one of the elements that it is given,
-    /// and should stop once it has a batch's worth of results. Every worker builds its own
-    /// table, from the side elements in their order and with their event times.
+    /// Builds a table from the whole of the small collection `side`, and then maps this collection
+    /// with that table, many elements at a time.
+    ///
+    /// Every parallel instance of the step calls `build` to make its own table. `build` receives
+    /// the side elements in order, with their event times.
+    ///
+    /// `map` receives a slice of this collection's elements, and must map at least the first. It
+    /// should stop once it has about as many results as fit in one batch, and is then called again
+    /// with the remaining elements.
     ///
     /// The table and the batches that wait for it are only held in memory. So both collections must
     /// be bounded and without retractions, and the job must run in one process without checkpoints.
@@ -128,6 +144,9 @@ impl<T: Element> PCollection<T> {
             map: Box::new(map),
         });
         let router: OperatorFactory = Arc::new(|setup| {
+            // `setup.side` is the number of the input that is being routed to the step's instances.
+            // Each sender of the main input sends everything to one instance, which keeps the
+            // order. The side input goes to all instances.
             if setup.side == MAIN_INPUT {
                 return Ok(reshuffle::round_robin::<T>(setup, true));
             }
@@ -141,6 +160,7 @@ impl<T: Element> PCollection<T> {
                 .input_infos
                 .iter()
                 .all(|input| input.bounded && !input.has_retractions());
+            // `is_durable` means that the job has checkpoints.
             if !are_final || setup.instance.attempt.is_durable {
                 let cause = "a table in memory needs bounded inputs without retractions, and a job without checkpoints";
                 return Err(Error::refused("invalid", cause).help("use `map_with_side` or a join"));

@@ -1,12 +1,13 @@
 //! The storage of a side input, and the views through which closures read it.
 //!
-//! Each window's elements are stored as rows, which checkpoints save. A *view* is the `Option`,
-//! `Vec` or `HashMap` that is built from a window's rows. A view is built on first use, and is then
-//! updated in place where possible.
+//! Each element of a window is stored as one *row* of a sorted map, which checkpoints save. A
+//! *view* is the `Option`, `Vec` or `HashMap` that is built from a window's rows. A view is built
+//! on first use, and is then updated in place where possible.
 //!
 //! An element's *view key* says which other elements it replaces: all elements of an `Option` have
 //! the same view key, and the elements of a `HashMap` use their map key. In a `Vec` no element
-//! replaces another, and the view key is the whole element, so that a retraction can find it.
+//! replaces another, and the view key is the whole element, so that a retraction can find the
+//! element.
 //!
 //! `Entries` is a checkpointed map from a key and window to an *entry*, which has a small `head`
 //! value and sorted `rows`. A `Slot` is the index of an entry. A *retraction* cancels an equal,
@@ -40,8 +41,8 @@ pub trait SideView: Default + Send + 'static {
     #[doc(hidden)]
     fn insert_item(&mut self, item: Self::Item) -> bool;
 
-    /// Removes the value for an element's view key. Returns false, without removing it, if that
-    /// would take as long as rebuilding the view.
+    /// Removes the value for an element's view key. Returns false, without removing the value, if
+    /// removal would take as long as rebuilding the view.
     #[doc(hidden)]
     fn try_remove_item(&mut self, item: &Self::Item) -> bool;
 }
@@ -101,13 +102,15 @@ impl<K: Key, V: Data> SideView for HashMap<K, V> {
 }
 
 /// The key under which an element is stored: its view key, its event time in microseconds, and its
-/// sequence number. A list shows all rows. The other views show the last row of each view key.
+/// sequence number. A `Vec` contains all rows. An `Option` or a `HashMap` contains the last row of
+/// each view key.
 type RowKey = (Encoded, i64, u64);
 
 /// The stored elements of one window. The entry's head is the last sequence number assigned.
 type StoredWindow<T> = Entry<u64, RowKey, T, ()>;
 
-/// The policy for an element whose view key already has an element. It does not apply to lists.
+/// The policy for a new element that has the same view key as a stored element. The policy does not
+/// apply to a `Vec`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum DuplicatePolicy {
     /// Fails the job.
@@ -166,8 +169,8 @@ pub(super) struct SideWindows<V: SideView> {
     state_key: u32,
     views: BTreeMap<WindowKey, CachedView<V>>,
     duplicate_policy: DuplicatePolicy,
-    /// Whether new elements are stored as rows. A map that is not checkpointed, and whose values are
-    /// never replaced, needs only its view.
+    /// Whether new elements are stored as rows. A map that is not checkpointed, and whose values
+    /// are never replaced, needs only its view.
     stores_rows: bool,
     /// The view of a window that has no elements.
     empty_view: V,
@@ -271,7 +274,8 @@ impl<V: SideView> SideWindows<V> {
             }
         }
 
-        // After a retraction a list has no view, so a retracted element is never added back here.
+        // A retraction has discarded a list's cached view above, so the retracted element is never
+        // added back here.
         if let Some(view) = &mut cached.view {
             if is_list {
                 view.insert_item(item.clone());
@@ -313,7 +317,8 @@ impl<V: SideView> SideWindows<V> {
         }
     }
 
-    /// Writes the changed rows to a checkpoint. Returns the oldest checkpoint that is still needed.
+    /// Writes the changed rows to a checkpoint, which is incremental. Returns the number of the
+    /// oldest checkpoint whose rows are still needed.
     pub(super) fn save(
         &mut self,
         checkpoint: u64,

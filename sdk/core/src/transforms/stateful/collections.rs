@@ -1,8 +1,9 @@
 //! [`Bag`] and [`StateMap`]: list and map state for a stateful step.
 //!
-//! Each entry is a separate, encoded row in the state of its key and window. A checkpoint writes
-//! only the rows that have changed, so these collections can be large. Each nonempty collection has
-//! one extra row that holds its length.
+//! In this file, a *collection* is one bag or map, and not a `PCollection`. The state of each key
+//! and window includes a sorted map, whose items are called *rows*. Each entry of a collection is a
+//! separate, encoded row. A checkpoint writes only the rows that have changed, so these collections
+//! can be large. Each nonempty collection has one extra row that holds its length.
 
 use std::marker::PhantomData;
 
@@ -21,7 +22,8 @@ impl<K, O> StateContext<'_, '_, K, O> {
             .unwrap_or(0)
     }
 
-    /// Sets an entry, and updates the collection's length. Returns whether the collection was empty.
+    /// Sets an entry, and updates the collection's length. Returns whether the collection was empty
+    /// before.
     fn insert_entry(&mut self, name: &str, key: RowKey, value: RowValue) -> Result<bool> {
         if self.rows.insert(key, value).is_some() {
             return Ok(false);
@@ -110,7 +112,8 @@ impl<T: Data> Bag<T> {
     pub fn push<K, O>(&self, cx: &mut StateContext<'_, '_, K, O>, value: &T) -> Result<()> {
         let key = RowKey::of_index(self.name, cx.call.next_number());
         let was_empty = cx.insert_entry(self.name, key, RowValue::new(value)?)?;
-        // A first value is decoded again, so that a type that cannot be decoded fails early.
+        // The first value of an empty bag is test-decoded, so that a type that cannot be decoded
+        // fails early.
         if was_empty {
             Encoded::checked(value)?;
         }
@@ -179,7 +182,8 @@ impl<A: Data, B: Data> StateMap<A, B> {
     ) -> Result<()> {
         let row_key = RowKey::of_map_key(self.name, key)?;
         let was_empty = cx.insert_entry(self.name, row_key, RowValue::new(value)?)?;
-        // A first entry is decoded again, so that a type that cannot be decoded fails early.
+        // The first entry of an empty map is test-decoded, so that a type that cannot be decoded
+        // fails early.
         if was_empty {
             Encoded::checked(key)?;
             Encoded::checked(value)?;

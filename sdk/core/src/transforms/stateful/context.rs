@@ -36,8 +36,8 @@ impl<K, O> StateContext<'_, '_, K, O> {
         self.call.invocation.time
     }
 
-    /// Returns the watermark that fires event-time timers. Its value when a given element is
-    /// processed depends on timing.
+    /// Returns the watermark that fires event-time timers. The watermark that a given element sees
+    /// depends on timing, and can differ between runs.
     pub fn watermark(&self) -> Timestamp {
         self.call.watermark
     }
@@ -83,12 +83,13 @@ impl<K, O> StateContext<'_, '_, K, O> {
     }
 
     /// Sets a processing-time timer that fires when [processing time](Self::clock) reaches `time`.
-    /// It replaces any timer with the same name. With a bounded input, the timer fires at the end.
+    /// It replaces any timer with the same name. With a bounded input, the timer fires when the
+    /// input ends.
     ///
-    /// When the timer fires, its call has the event time of the call that set it, and the output
-    /// watermark is held at that time until then. If the timer is set from another timer, it uses
-    /// the current watermark instead when that is later, so that a repeating timer does not stall
-    /// event time.
+    /// When the timer fires, its call has the event time of the call that set the timer. The output
+    /// watermark is held at that event time until the timer fires. If the timer is set from another
+    /// timer's call and the current watermark is later than that call's event time, the watermark
+    /// is used instead, so that a repeating timer does not stall event time.
     pub fn set_clock_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,

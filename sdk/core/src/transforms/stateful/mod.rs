@@ -87,7 +87,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// [event-time order](Stateful::in_event_time_order). A value whose window has expired is
     /// [too late](Self::with_too_late).
     ///
-    /// The pipeline fails validation if the input has retractions or merging windows.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements) or merging windows, such as sessions.
     #[track_caller]
     pub fn stateful<S: Data + Default, O: Element>(
         self,
@@ -97,7 +98,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         + 'static,
     ) -> Stateful<K, V, S, O> {
         let spec = KeyedSpec {
-            // Several non-retracting panes of one window are accepted, as separate values.
+            // Several panes of one window in accumulating or discarding mode are accepted, as
+            // separate values. The arrays have a flag for each of the two inputs that a keyed step
+            // can have.
             accepts_multiple_panes: [true; 2],
             // The result depends on arrival order, so a bounded input must be read in order.
             needs_order: [true; 2],
@@ -136,8 +139,8 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
         self
     }
 
-    /// Sets the closure that receives the state just before it expires, after its last timer has
-    /// fired. The closure is not called if the state was cleared.
+    /// Sets the closure that receives the state of a key and window just before that state expires,
+    /// after the last of its timers has fired. The closure is not called if the state was cleared.
     ///
     /// The call's event time is the end of the state's time to live, or else the last instant of
     /// the window.

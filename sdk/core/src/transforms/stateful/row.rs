@@ -1,4 +1,6 @@
-//! The rows in which a stateful step keeps the entries of its bags and maps.
+//! The rows in which a stateful step keeps the entries of its bags (list state) and maps. A *row*
+//! is one item of the sorted map that each key and window has in state, and a *collection* is one
+//! bag or map.
 //!
 //! A row's key and value are encoded, because one step's collections have different types. Short
 //! encodings are stored inline, so that most rows need no allocation.
@@ -25,10 +27,10 @@ const MAP_KEY: u8 = 0xFF;
 /// index or encoded key. Keys are ordered by these bytes, so a collection's rows are adjacent.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct RowKey {
-    /// The first bytes, padded with zeros and followed by their number. As big-endian words, they
-    /// compare in a few instructions.
+    /// The key's first `INLINE_BYTES` bytes, padded with zeros, and then one byte that says how
+    /// many of them are used. As big-endian words, these bytes compare in a few instructions.
     start: [u64; 3],
-    /// The further bytes. The double box keeps this field to one word.
+    /// The key's remaining bytes, if it has more. The double box keeps this field to one word.
     rest: Option<Box<Box<[u8]>>>,
 }
 
@@ -87,7 +89,8 @@ impl RowKey {
 
     /// Returns the range that holds a collection's entries, without its length.
     pub(super) fn entries_of(name: &str) -> std::ops::Range<Self> {
-        // An encoding starts with a tag, which is less than `u8::MAX`.
+        // An encoded map key starts with a tag byte that is less than `u8::MAX`, so it sorts before
+        // the end of this range.
         Self::new(name, INDEX, &[])..Self::new(name, MAP_KEY, &[u8::MAX])
     }
 
@@ -133,7 +136,7 @@ impl<'de> Deserialize<'de> for RowKey {
     }
 }
 
-/// The encoded value of a row. Checkpoints store it as they store an [`Encoded`].
+/// The encoded value of a row. In a checkpoint, the value has the same form as an [`Encoded`].
 #[derive(Clone)]
 pub(super) struct RowValue(SmallVec<[u8; 16]>);
 

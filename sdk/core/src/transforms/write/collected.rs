@@ -1,12 +1,12 @@
 //! The `collect` and `record` sinks, which keep elements in memory for the application to take.
 //!
 //! A checkpoint *covers* the elements that were produced since the previous checkpoint. Elements
-//! are kept with the number of that checkpoint, so that a restart can remove the elements that the
-//! job will produce again.
+//! are kept with the number of the checkpoint that covers them, so that a restart can remove the
+//! elements that the job will produce again.
 //!
-//! The *application* is the program that started the job. A sink has one `Writer` for each worker,
-//! and implements `Publish` for the work that is done once for the whole sink. An *attempt* is one
-//! run of the job, from a start or a restore until it ends or fails.
+//! The *application* is the program that started the job. A sink has one `Writer` for each *worker*
+//! (parallel instance), and implements `Publish` for the work that is done once for the whole sink.
+//! An *attempt* is one run of the job, from a start or a restore until it ends or fails.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -31,8 +31,8 @@ use crate::model::pane::Pane;
 #[must_use = "call `take` after the job has run"]
 pub struct Collected<T>(Arc<Mutex<Vec<CheckpointElements<T>>>>);
 
-/// A checkpoint's number, and elements that the checkpoint covers. A cluster's workers send this
-/// tuple to the application in encoded form.
+/// A checkpoint's number, and elements that the checkpoint covers. On a cluster, the writers send
+/// this tuple to the application in encoded form.
 type CheckpointElements<T> = (u64, Vec<T>);
 
 impl<T> Clone for Collected<T> {
@@ -85,8 +85,10 @@ impl<T> Collected<T> {
 /// An output element, with the step of a [`TestStream`](crate::source::TestStream) that caused it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recorded<T> {
-    /// The index of the script step, from 0. The end of the input counts as one step after the
-    /// last. Downstream of several groupings, it is the lowest step that their inputs had reached.
+    /// The index, from 0, of the test script's step (an element, a watermark or a processing-time
+    /// advance). The end of the input counts as one step after the last. If the element is
+    /// downstream of several transforms that group by key, the index is the lowest that their
+    /// inputs had reached.
     pub step: usize,
     /// The element, with its window, its pane, and whether it is a retraction.
     pub pane: Pane<T>,
@@ -270,8 +272,8 @@ impl<T: Element> PCollection<T> {
         self.collect_as("collect", false, None, |batch| batch.values)
     }
 
-    /// Keeps every pane and retraction in memory, together with the step of the test script that
-    /// caused it.
+    /// Keeps every element and retraction (a copy that cancels an earlier element) in memory,
+    /// together with its pane and the step of the test script that caused it.
     #[track_caller]
     pub fn record(self) -> Collected<Recorded<T>>
     where

@@ -1,7 +1,7 @@
 //! The `for_each` and `discard` sinks, which call a closure on the workers.
 //!
-//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
-//! for the whole sink. These sinks have no such work.
+//! A sink has one `Writer` for each *worker* (parallel instance), and implements `Publish` for the
+//! work that is done once for the whole sink. These sinks have no such work.
 
 use std::sync::Arc;
 
@@ -43,7 +43,8 @@ impl<T: Element> PCollection<T> {
     /// Calls a closure with each element.
     ///
     /// Several workers may call the closure at the same time. While the closure blocks, the job
-    /// waits. On a cluster, the closure runs on the cluster's workers.
+    /// waits. On a cluster, the closure runs in the cluster's processes, and not in the program
+    /// that submitted the job.
     #[track_caller]
     pub fn for_each(self, consume: impl Fn(T) + Send + Sync + 'static) -> Written {
         let consume = Arc::new(consume);

@@ -56,8 +56,8 @@ impl Written {
     /// orders.write(table).rejects().write(Csv::new("rejects").parts());
     /// ```
     ///
-    /// If you do not call this method, the first such record fails the job. The sink's guarantee
-    /// still holds for all other records.
+    /// If you do not call this method, the first such record fails the job. The sink's delivery
+    /// guarantee still holds for all other records.
     ///
     /// A server may reject a record as late as the commit of a checkpoint, including the job's
     /// final commit. For that reason, only element-wise steps and sinks may read the rejects, and a
@@ -78,9 +78,11 @@ impl Written {
 }
 
 impl Pipeline {
-    /// Calls `add`, and returns its result together with a handle to each sink that it added.
+    /// Calls `add`, and returns its result together with a handle to each sink that `add` added to
+    /// the pipeline.
     ///
-    /// This method is for programs that build a pipeline from a description, such as a job file.
+    /// This method is for programs that build a pipeline from a description, such as a job file (a
+    /// pipeline written in YAML).
     pub fn sinks_added_by<R>(&self, add: impl FnOnce() -> R) -> (R, Vec<Written>) {
         let first_new_step = self.builder().steps.len();
         let result = add();
@@ -106,7 +108,7 @@ fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
         // `is_durable` means that the job has checkpoints, and `discards` that the sink drops its
         // input.
         if guarantee == Guarantee::AtMostOnce && instance.attempt.is_durable && !info.discards {
-            // `true` is `commits_itself`, which is explained below.
+            // `true` makes the writer commit its own output, like `commits_itself` below.
             let inner = SinkOperator::new(sink, instance, true);
             let is_on_cluster = instance.attempt.remote.is_some();
             return Ok(Box::new(AtMostOnceSink::new(

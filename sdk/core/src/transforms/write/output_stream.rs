@@ -1,7 +1,8 @@
-//! The `into_stream` sink, which passes elements to the embedding application as a [`Stream`].
+//! The `into_stream` sink, which passes elements to the application that embeds the job, as a
+//! [`Stream`].
 //!
-//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
-//! for the whole sink.
+//! A sink has one `Writer` for each parallel instance, and implements `Publish` for the work that
+//! is done once for the whole sink.
 
 use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -17,12 +18,14 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::graph::PCollection;
 use crate::model::batch::Batch;
 
-/// The number of batches that the channel buffers before the job waits for the application.
+/// The number of batches (bundles of elements) that the channel buffers before the job waits for
+/// the application.
 const CHANNEL_CAPACITY: usize = 4;
 
 /// A [`Stream`] of a running job's output, from [`PCollection::into_stream`].
 ///
-/// The stream ends when the job ends, whether or not the job succeeded. Await the job to find out.
+/// The stream ends when the job ends, whether or not the job succeeded. Await the job to find out
+/// whether it succeeded.
 ///
 /// The job waits while the stream is not being read, and ends if the stream is dropped.
 #[must_use = "the job waits until the stream is read"]
@@ -54,8 +57,8 @@ impl<T: Element> Publish for ChannelSink<T> {
 impl<T: Element> Sink<T> for ChannelSink<T> {
     fn info(&self) -> SinkInfo {
         SinkInfo {
-            // The job waits for the application to read the stream, so it must be started with
-            // `spawn`.
+            // The job waits for the application to read the stream, so the job must be started with
+            // `spawn`, and not with the blocking `run`.
             waits_for_host: true,
             // The writers must run in the application's process, so the sink cannot run on a
             // cluster.

@@ -28,7 +28,8 @@ const DEFAULT_MAX_AHEAD: Duration = Duration::from_secs(15 * 60);
 
 /// A function that appends one time for each element of a slice, and stops at the first error.
 ///
-/// It takes a slice so that there is one dynamic call per batch, and the user's closure is inlined.
+/// The function takes a slice so that there is one dynamic call for many elements, and the user's
+/// closure is inlined.
 type TimeExtractor<T> =
     Arc<dyn Fn(&[T], &mut Vec<Timestamp>) -> Result<(), BoxError> + Send + Sync>;
 
@@ -84,8 +85,9 @@ pub trait SourceExt: Source + Sized {
     }
 
     /// Works like [`try_event_time`](Self::try_event_time) with a closure that takes many elements
-    /// at once, as suits columnar data. The closure must append the time of each element in turn. If
-    /// an element has no time, the closure must stop there and return the error.
+    /// at once, as suits columnar data. The closure must append the time of each element to the
+    /// vector, in order. If an element has no time, the closure must stop there and return the
+    /// error.
     fn try_event_times(
         self,
         times: impl Fn(&[Self::Item], &mut Vec<Timestamp>) -> Result<(), BoxError>
@@ -165,8 +167,8 @@ impl<S: Source> Timed<S> {
     /// bounded-out-of-orderness strategy. The watermark is updated after every element.
     ///
     /// To guard against mistyped dates, a forward jump of at least 12 hours (or `lag`, if that is
-    /// longer) advances the watermark only if the next element's time confirms the jump, unless the
-    /// new time is close to the wall clock.
+    /// longer) advances the watermark only if the next element's time confirms the jump, by not
+    /// being far behind it. A new time within an hour of the wall clock needs no confirmation.
     ///
     /// On a bounded source, this method is the same as [`replay`](Self::replay).
     pub fn watermark_lag(mut self, lag: Duration) -> Self {
@@ -201,8 +203,8 @@ impl<S: Source> Timed<S> {
         self
     }
 
-    /// Works like [`try_clock`](Self::try_clock) with a closure that takes many elements at once, as
-    /// for [`try_event_times`](SourceExt::try_event_times).
+    /// Works like [`try_clock`](Self::try_clock) with a closure that takes many elements at once,
+    /// like the closure of [`try_event_times`](SourceExt::try_event_times).
     pub fn try_clocks(
         mut self,
         times: impl Fn(&[S::Item], &mut Vec<Timestamp>) -> Result<(), BoxError> + Send + Sync + 'static,
@@ -241,7 +243,8 @@ impl<S: Source> Timed<S> {
     /// Advances an idle split's watermark by the time for which the split has had no elements, so
     /// that windows close without further input.
     ///
-    /// Elements that were merely delayed on their way to the source are then late.
+    /// If the split seemed idle only because its elements were delayed on their way to the source,
+    /// those elements are then late.
     pub fn advance_when_idle(mut self) -> Self {
         self.info.advances_when_idle = true;
         self
@@ -309,7 +312,8 @@ impl<S: Source> Source for Timed<S> {
         self.source
             .resume(&mut inner_positions, SplitRequest { ordered, ..request })?;
 
-        // Write the updated positions back. Any positions that are left over are new splits.
+        // Write the updated positions back. Any positions that are left over are splits that the
+        // inner source has added.
         let mut resumed = inner_positions.into_iter();
         let existing = splits.iter_mut().flat_map(|split| &mut split.rest);
         for (position, updated) in existing.zip(&mut resumed) {

@@ -3,12 +3,13 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
-//! the batch that is being filled. *Recorded* processing time is taken from the elements instead of
-//! the wall clock.
+//! the buffer of elements for one call to `read`. *Recorded* processing time is taken from the
+//! elements instead of the wall clock.
 //!
 //! The chunk's `estimator` tracks the greatest event time, from which the watermark follows. A
 //! large forward *jump* in event time may be a mistyped date, so it moves the watermark only once
-//! the next element has confirmed it.
+//! the next element has confirmed the jump. The watermark is the greatest event time minus the
+//! *lag*, a duration that the user sets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +21,8 @@ use crate::error::Result;
 use crate::model::batch::{Batch, ControlMessage};
 use crate::time::Timestamp;
 
-/// The most lost time that a rate-limited reader makes up for by reading faster.
+/// The furthest that a rate-limited reader may fall behind its schedule and still catch up by
+/// reading faster.
 const MAX_CATCH_UP: Duration = Duration::from_millis(50);
 
 const MICROS_PER_SECOND: f64 = 1e6;
@@ -48,7 +50,7 @@ impl RateLimiter {
 
     /// Returns how many elements may be read now.
     fn allowance(&mut self, rate: f64, now: Timestamp) -> usize {
-        // If the reader has fallen far behind schedule while waiting for input or for the job,
+        // If the reader has fallen far behind schedule while waiting for input or for later steps,
         // restart the schedule, so that no large burst follows.
         let catch_up_limit = now - MAX_CATCH_UP;
         if self.started_at.plus(self.scheduled_micros(rate) as i64) < catch_up_limit {
@@ -79,7 +81,7 @@ pub(super) struct TimedReader<S: Source> {
     current: usize,
     /// The reader of the current inner split, or `None` if all inner splits are done.
     reader: Option<Box<dyn Reader<S::Item, S::Split>>>,
-    /// Whether the job is being stopped or drained.
+    /// Whether the job is being stopped (to resume later) or drained (finished for good).
     is_draining: bool,
     /// Whether the source is known to end. If so, its watermarks must not depend on when its input
     /// arrives.
@@ -122,7 +124,7 @@ impl<S: Source> TimedReader<S> {
     }
 
     /// Sets the event times of the chunk's elements from `first_row` on. An element for which the
-    /// user's closure returns a [`Reject`] is removed and reported as a bad record.
+    /// user's closure returns a [`Reject`] error is removed and reported as a bad record.
     fn assign_event_times(&self, chunk: &mut Chunk<'_, S::Item>, first_row: usize) -> Result<()> {
         chunk.batch.columns.times.truncate(first_row);
         loop {
@@ -216,7 +218,8 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
                 .get_or_insert(RateLimiter::starting_at(chunk.now));
             let allowance = limiter.allowance(rate, chunk.now);
             if allowance == 0 {
-                // `Fetching` asks to be called again at that time, without counting as idle.
+                // `Fetching` asks to be called again at the given time. The split does not count as
+                // idle meanwhile, so the watermark keeps waiting for it.
                 return Ok(Read::Fetching(Some(limiter.next_read_time(rate))));
             }
             chunk.limit = chunk.limit.min(first_row.saturating_add(allowance));
@@ -243,8 +246,9 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
         self.assign_event_times(chunk, first_row)?;
         self.add_control_messages(chunk, first_row)?;
 
-        // A split's first element normally needs a second element to confirm its time. If a live
-        // split has caught up after a single element, accept that element's time.
+        // A split's first element normally needs a second element to confirm its time. If a split
+        // of an endless stream has had a single element and has no more input for now, accept that
+        // element's time.
         let is_caught_up = matches!(read, Read::Pending | Read::PendingUntil(_));
         if is_caught_up
             && !self.is_finite
@@ -281,6 +285,7 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
         self.reader.as_ref().is_none_or(|reader| reader.can_pause())
     }
 
+    /// Returns the size of the unread backlog, which is unrelated to the watermark's lag.
     fn lag(&self) -> Option<u64> {
         self.reader.as_ref()?.lag()
     }

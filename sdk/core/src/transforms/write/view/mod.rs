@@ -1,8 +1,8 @@
 //! The `view` sink: an in-memory materialized view of a collection, which the application can query
 //! while the job runs.
 //!
-//! The view contains the *current* pairs: those that have been emitted and not retracted (cancelled
-//! by a later, equal pair that is marked as a retraction).
+//! The view contains the *current* key-value pairs: those that have been emitted and not retracted
+//! (cancelled by a later, equal pair that is marked as a retraction).
 
 mod sink;
 
@@ -149,7 +149,8 @@ impl<K: Key, V: Data> View<K, V> {
     /// Returns whether the view is being kept up to date: the job has restored the view from its
     /// checkpoint, and has not ended.
     ///
-    /// The view is empty before it is live, and keeps its last contents afterwards.
+    /// The view is empty before it becomes live, and keeps its last contents after the job has
+    /// ended.
     pub fn is_live(&self) -> bool {
         let state = self.lock();
         state.is_restored && !state.has_ended

@@ -1,8 +1,9 @@
 //! The sink that keeps a [`View`] up to date, saves it in checkpoints, and restores it.
 //!
-//! A sink has one `Writer` for each worker, and implements `Publish` for the work that is done once
-//! for the whole sink. A *pair* is a key and its value. An *attempt* is one run of the job, from a
-//! start or a restore until it ends or fails.
+//! A sink has one `Writer` for each *worker* (parallel instance), and implements `Publish` for the
+//! work that is done once for the whole sink. A *pair* is a key and its value. A *retraction*
+//! cancels an equal, earlier pair. An *attempt* is one run of the job, from a start or a restore
+//! until it ends or fails.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -22,7 +23,8 @@ use crate::time::Timestamp;
 /// One writer's net count for each window and encoded pair: its insertions minus its retractions.
 ///
 /// Writers reach a checkpoint barrier at different moments, so the shared view is not a consistent
-/// snapshot. Each writer saves its counts instead. Their sum is the view as of the checkpoint.
+/// snapshot. Each writer saves its own counts instead. The sum of all writers' counts is the view
+/// as of the checkpoint.
 #[derive(Default)]
 struct WriterCounts(BTreeMap<(Interval, Encoded), i64>);
 
@@ -61,8 +63,8 @@ impl WriterCounts {
 /// The writer that applies one worker's output to the view.
 struct ViewWriter<K, V> {
     view: View<K, V>,
-    /// The updates that wait for the rest of their trigger firing, so that a retraction and its
-    /// replacement are applied together.
+    /// The updates that are held back until all the output of their trigger firing has arrived, so
+    /// that a retraction and its replacement are applied together.
     pending_updates: Vec<Update<K, V>>,
     /// The writer's counts, or `None` if the job has no checkpoints.
     counts: Option<WriterCounts>,
@@ -185,7 +187,8 @@ impl<K: Key, V: Data> Sink<(K, V)> for ViewSink<K, V> {
     fn info(&self) -> SinkInfo {
         SinkInfo {
             applies_retractions: true,
-            // Several panes of one window must retract each other, or the view would keep them all.
+            // Each pane of a window must retract the previous pane, or the view would keep them
+            // all.
             needs_retractions: true,
             // Checkpoints store the whole output, as they do for a sink that writes a single file.
             delivery: Delivery::Whole,
