@@ -1,9 +1,14 @@
 //! The requests that a job can be given from outside: stop, drain, halt and savepoint. They bypass
 //! the tasks' queues.
 //!
-//! A *task* is one running instance of a stage. An *attempt* is one run of the job, from a start or
-//! a restore until the job ends or fails. The *coordinator* is the thread that calls `wait`. In a
-//! local job, that thread takes the checkpoints.
+//! To *stop* a job is to end it with its windows open, after a last checkpoint if the job takes
+//! checkpoints. To *halt* a job is to stop its tasks at once, without a last checkpoint. To *drain*
+//! a job is to end its sources, fire every window and finish for good.
+//!
+//! A *task* is one running instance of a stage (a chain of steps between two shuffles). An
+//! *attempt* is one run of the job, from a start or a restore until the job ends or fails. The
+//! *coordinator* is the thread that calls `wait`. In a local job, that thread takes the
+//! checkpoints.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -17,8 +22,8 @@ use tokio::sync::Notify;
 use crate::status::{JobStatus, SharedStatus};
 use crate::sync::lock;
 
-/// The requests that a job has been given, and its status. Clones share them. A runner obeys the
-/// requests and sets the status.
+/// The requests that a job has been given, and its status. Clones share the requests and the
+/// status. A runner obeys the requests and sets the status.
 #[derive(Clone, Default)]
 pub struct ControlHandle(Arc<ControlState>);
 
@@ -63,8 +68,9 @@ impl ControlHandle {
         }
     }
 
-    /// Waits until the job has restored its state and its live views (the tables that the
-    /// application queries), and takes input. Returns an error if the job has failed.
+    /// Waits until the job has restored its state and is ready for input. The restored state
+    /// includes the job's live views (the tables that the application queries). Returns an error if
+    /// the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let status = self.0.status.clone();
         async move {
@@ -85,8 +91,8 @@ impl ControlHandle {
         Arc::clone(&self.0.stopping)
     }
 
-    /// Ends the job as soon as it has processed what the application has fed it. Open windows do
-    /// not fire.
+    /// Ends the job as soon as it has processed the elements that the application has already sent
+    /// to its sources. Open windows do not fire.
     ///
     /// With `--checkpoint-dir`, the job first takes a checkpoint and commits its output, and can be
     /// resumed from there. Without checkpoints, output that waits to be published is discarded.
@@ -99,15 +105,15 @@ impl ControlHandle {
     /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is
     /// finished.
     ///
-    /// What the application has fed the job is processed first.
+    /// The elements that the application has already sent to the job's sources are processed first.
     pub fn drain(&self) {
         self.0.draining.store(true, SeqCst);
         self.wake_tasks();
     }
 
-    /// Takes a checkpoint, commits its output, and copies it to a new path or URL, while the job
-    /// goes on. The request is made at once, so it can be followed by [`stop`](Self::stop) before
-    /// it is awaited.
+    /// Takes a checkpoint, commits its output, and copies the checkpoint to a new path or URL,
+    /// while the job goes on. The request is made at once, so [`stop`](Self::stop) may be called
+    /// before the future is awaited.
     pub fn savepoint(&self, location: &str) -> impl Future<Output = Result<()>> + Send + use<> {
         let outcome = self.request_savepoint(Some(location.into()));
         async {

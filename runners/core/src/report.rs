@@ -1,7 +1,8 @@
 //! The report of what a job has done.
 //!
 //! *Rejects* are dead letters: records that a source cannot decode or a sink cannot write. To
-//! *reject* a record is to set it aside in that way.
+//! *reject* a record is to set it aside in that way. A *run* is one execution of the program. A
+//! *worker* is one parallel instance of a stage (a chain of steps between two shuffles).
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -37,13 +38,13 @@ pub struct Report {
     pub metrics: BTreeMap<String, Reading>,
     /// On a cluster, how long it took from submitting until the workers were told to start.
     pub start_up: Duration,
-    /// The job's own explanation of what delays its output, at most a second old, with problems
-    /// first.
+    /// The job's own findings about what delays its output or drops its input, at most a second
+    /// old. Findings that are problems come before those that only inform.
     pub findings: Vec<Finding>,
     /// The address at which `--ui` listens.
     pub page: Option<SocketAddr>,
-    /// The URL that opens the web page. Keep the URL secret: it contains the page's token, unless
-    /// the token is from `PANEWISE_UI_TOKEN`.
+    /// The URL that opens the web page. Keep the URL secret: it contains the page's access token,
+    /// unless the token is from `PANEWISE_UI_TOKEN`.
     pub page_url: Option<String>,
 }
 
@@ -60,21 +61,21 @@ pub struct StepReport {
     /// Elements that came behind their input's watermark, whether they were kept or not, once for
     /// each window that they were late for.
     pub late: u64,
-    /// Elements dropped as too late, once for each window that they missed.
+    /// Elements dropped as too late, once for each of their windows that had expired.
     pub dropped: u64,
     /// Elements more than the allowed lateness behind the watermark that were kept in a session,
     /// although they may have belonged to a session that had expired.
     pub stragglers: u64,
     /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
-    /// Elements that were kept, but were stamped too far ahead, of the wall clock or of their
-    /// neighbours, to move the watermark.
+    /// Elements that were kept but did not advance the watermark, because their event times were
+    /// too far ahead of the wall clock or of neighbouring elements.
     pub premature: u64,
     /// Timers that never fired, because they were set while the input was ending or their state was
     /// expiring.
     pub discarded_timers: u64,
-    /// How much input waits to be read, if the step is a source that knows. The unit is records,
-    /// unless the source says otherwise.
+    /// How much input waits to be read, if the step is a source that can measure its backlog. The
+    /// unit is records, unless the source says otherwise.
     pub lag: Option<u64>,
 }
 
@@ -155,15 +156,15 @@ impl Report {
         self.steps.iter().map(|step| step.rejected).sum()
     }
 
-    /// Returns a sentence for each unusual count of each step, such as dropped elements or rejected
-    /// records.
+    /// Returns the warnings of all steps. A step has one sentence for each of these counts that is
+    /// not zero: `dropped`, `stragglers`, `premature`, `discarded_timers` and `rejected`.
     pub fn notes(&self) -> impl Iterator<Item = String> {
         self.steps.iter().flat_map(StepReport::notes)
     }
 }
 
 impl StepReport {
-    /// Returns a sentence for each of the step's unusual counts that is not zero.
+    /// Returns a warning for each of the step's counts that should normally be zero, and is not.
     fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         let mut add = |count: u64, verb: &str, noun: &str, detail: &str| {

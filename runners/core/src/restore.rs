@@ -3,7 +3,8 @@
 //!
 //! The *matched state* is a checkpoint's state after it has been assigned to the pipeline's steps.
 //! `items` is a step's list state, and keyed state is stored as a *log* of changes. `floors` are
-//! the times up to which windows have expired.
+//! the times up to which windows have expired. A *stage* is a chain of steps between two shuffles,
+//! like an operator chain in Flink. A *manifest* is the file that describes one checkpoint.
 
 use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, RestoredState};
 use panewise_sdk::graph::{Step, StepBody};
@@ -33,9 +34,9 @@ fn state_mismatch(error: Error, step: &Step) -> Error {
         .in_step(&step.label)
 }
 
-/// Brings the sources' positions up to date, and checks that the sinks can continue from a
-/// checkpoint. Nothing outside the process is changed, since another copy of the job may still be
-/// running.
+/// Lets each source update its stored positions against its current input, and checks that the
+/// sinks can continue from a checkpoint. Nothing outside the process is changed, since another copy
+/// of the job may still be running.
 pub fn check_checkpoint(
     sinks: &Sinks<'_>,
     manifest: &Manifest,
@@ -101,8 +102,9 @@ pub fn restore_stage(
         .enumerate()
         .filter(|(_, node)| matched.steps[node.step].holds_state())
     {
-        // A step after a flatten is in several stages, and only its first copy gets the list-state
-        // items that the instances share.
+        // A step after a flatten is copied into several stages. Some list-state items, such as a
+        // sink's unfinished files, may have only one owner, which is the first instance in the
+        // first of those stages.
         let is_first = plan.stages[..stage]
             .iter()
             .flat_map(|earlier| &earlier.nodes)
@@ -129,8 +131,9 @@ pub fn restore_stage(
             .restore(position, &saved)
             .map_err(|error| explain_error(error, node.step))?;
     }
-    // A retracting grouping stores samples of its panes. The first instance runs those through the
-    // new code, to check that later steps would still get the same elements.
+    // A grouping that retracts its panes stores a few of them as samples. The first instance runs
+    // the samples through the current closures, to check that later groupings would get the same
+    // elements as before. Otherwise a retraction would not cancel its pane.
     let root = stage_plan.nodes[0].step;
     let needs_same_input = |step: usize| {
         matched.steps[step].holds_state() && !matched.kept_by_flag.contains(&steps[step].label.name)

@@ -33,7 +33,7 @@ use crate::task::{self, Clock, JobSignals, Task, time_until};
 /// checkpoints, commits the output and restarts the job.
 ///
 /// A **cluster runner** implements [`placement`](Self::placement), [`run_job`](Self::run_job) and
-/// [`run_worker`](Self::run_worker), with the parts in `panewise::runner_api::cluster`.
+/// [`run_worker`](Self::run_worker), with the building blocks in `panewise::runner_api::cluster`.
 ///
 /// This local runner gives each task a thread:
 ///
@@ -93,7 +93,7 @@ pub trait Runner: Send + Sync {
     }
 
     /// Returns how operators should form batches under this runner, and whether they check the
-    /// user's code.
+    /// user's keys, values and combiners as they run.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         Tuning {
             batch_size: options.batch_size,
@@ -123,7 +123,7 @@ fn find(name: &str, options: &RunOptions) -> Result<Arc<dyn Runner>> {
         Ok(runner) => return Ok(runner.into()),
         Err(error) => error.to_string(),
     };
-    // Only typetag knows the registered names, and it lists them in its error.
+    // Only typetag knows the registered runners' names, and typetag lists them in its error.
     Err(match error.rsplit_once(", expected ") {
         Some((_, names)) if error.starts_with("unknown variant") => Error::refused(
             "invalid_option",
@@ -172,8 +172,8 @@ impl PlannedJob {
         let parallelism = options
             .parallelism
             .unwrap_or_else(|| runner.default_parallelism());
-        // A cluster asks the sources for their splits itself, since they may be out of reach from
-        // here.
+        // On a cluster, the sources are asked for their splits later, in one of the cluster's
+        // processes, since the inputs may be unreachable from the submitting program.
         let unknown_readers = BTreeMap::new();
         let readers = placement.is_cluster().then_some(&unknown_readers);
         let plan = Plan::new(
@@ -194,15 +194,15 @@ impl PlannedJob {
 pub struct JobContext {
     /// What to run. The runner publishes the job's counts to the plan's metrics.
     pub plan: Arc<Plan>,
-    /// The requests to stop, drain or save the job, and its status.
+    /// The job's status, and the requests to stop the job, drain it or take a savepoint.
     pub control: ControlHandle,
     /// The function that shows a notice to whoever operates the job.
     pub notify: Notifier,
-    /// For a cluster runner: the bytes from which workers recognize this job. See
-    /// [`worker_process`](crate::worker_process).
+    /// For a cluster runner: the bytes that tell each worker process which of the program's jobs to
+    /// run. See [`worker_process`](crate::worker_process).
     pub worker_manifest: Vec<u8>,
     pub(crate) runner: Arc<dyn Runner>,
-    /// The runtime for timers and for the I/O of users' streams.
+    /// The Tokio runtime for timers, and for the I/O of the async streams that users' sources read.
     pub(crate) io_runtime: Handle,
 }
 
@@ -286,7 +286,8 @@ pub struct Execution {
     stages: Vec<Vec<Stage>>,
     signals: Arc<JobSignals>,
     clock: Clock,
-    /// The batches that each source reads in a round, or 0 if the runner has no rounds.
+    /// The number of batches that each source reads in a round (see `in_rounds_of`), or 0 if the
+    /// runner has no rounds.
     round_batches: usize,
 }
 
@@ -296,8 +297,9 @@ impl Execution {
         &self.plan
     }
 
-    /// Declares that the runner works in rounds, in each of which a source reads up to `batches`
-    /// batches. Readers may then be further apart, so that all of them can work in every round.
+    /// Declares that the runner works in rounds. In each round, every source reads up to `batches`
+    /// batches, and then the later stages process them. Watermark alignment then lets a source run
+    /// further ahead of the slowest source, so that all sources can read in every round.
     #[must_use]
     pub fn in_rounds_of(mut self, batches: usize) -> Self {
         self.round_batches = batches;

@@ -1,9 +1,9 @@
 //! The calls that a driver of the checkpoint protocol makes to a job's sinks.
 //!
 //! The *driver* is the code that carries out the protocol's actions. A sink *stages* its output,
-//! *seals* it (makes it durable), *commits* it (makes it visible), and *sweeps* away staged output
-//! that is no longer needed. Each call gets an `Epoch`, which holds the sink's state in one
-//! checkpoint.
+//! *seals* the staged output (makes it durable), *commits* that output (makes it visible), and
+//! *sweeps* away staged output that is no longer needed. Each call gets an `Epoch`, which holds the
+//! sink's state in one checkpoint.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails.
 //! *Rejects* are dead letters: records that a source cannot decode or a sink cannot write.
@@ -79,8 +79,8 @@ impl Sinks<'_> {
         Ok(())
     }
 
-    /// Calls a step if it is a sink. On a cluster, sinks that write in the submitting program are
-    /// skipped.
+    /// Calls `method` on the step at `index`, if that step is a sink. On a cluster, this skips the
+    /// sinks that write in the submitting program, such as to its memory or standard output.
     fn call(
         &self,
         index: usize,
@@ -113,14 +113,14 @@ impl Sinks<'_> {
     }
 
     /// Returns whether a sink is sealed only just before its own commit. Without checkpoints,
-    /// sealing ends a sink's output, and an output for rejects must stay open while the sink before
-    /// it commits.
+    /// sealing ends a sink's output, and a sink that writes another sink's rejects must stay open
+    /// while that other sink commits.
     fn is_sealed_late(&self, index: usize) -> bool {
         self.plan.graph.steps()[index].takes_rejects && !self.attempt.is_durable
     }
 
     /// Fails if an exactly-once sink has gained output before this attempt has published any. That
-    /// output can only be from a job with other checkpoints.
+    /// output can only be from another job, with a different checkpoint directory.
     fn check_sole_writer(&self, published_at_start: &[u64]) -> Result<()> {
         let published_now = published(self.plan, &*self.attempt.disk)?;
         for sink in self.plan.promises() {
@@ -205,7 +205,7 @@ pub fn published(plan: &Plan, disk: &dyn Disk) -> Result<Vec<u64>> {
     steps.collect()
 }
 
-/// Returns the greatest number of an attempt that has left staged output in any sink, or 0.
+/// Returns the highest number of any attempt that has left staged output in a sink, or 0.
 pub fn latest_staging_attempt(plan: &Plan, disk: &dyn Disk) -> Result<u64> {
     let mut latest = 0;
     for step in plan.graph.steps() {
@@ -217,8 +217,8 @@ pub fn latest_staging_attempt(plan: &Plan, disk: &dyn Disk) -> Result<u64> {
     Ok(latest)
 }
 
-/// Fails if starting from `manifest` would repeat output that a sink has [`published`], unless
-/// duplicates are expected of that sink.
+/// Fails if starting from `manifest` would repeat output that a sink has [`published`], unless that
+/// sink is at-least-once or `--allow-duplicates` is given.
 pub fn check_not_behind(plan: &Plan, manifest: &Manifest, published: &[u64]) -> Result<()> {
     if plan.options.checkpoints.allow_duplicates {
         return Ok(());

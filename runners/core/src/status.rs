@@ -25,7 +25,8 @@ pub enum Ending {
     AlreadyFinished,
     /// The reader of the job's only output closed the pipe, as `head` does.
     OutputClosed,
-    /// The job was left to a cluster, or written as a jar, so its result is unknown.
+    /// The job was submitted to a cluster without waiting for it, or was only packed into a jar, so
+    /// its result is unknown.
     Detached,
     /// The job has failed. Only [`Job::report`](crate::job::Job::report) gives this value, since
     /// waiting for the job returns the error.
@@ -44,13 +45,13 @@ pub enum JobStatus {
     /// The job is loading its checkpoint, or preparing its sinks.
     #[default]
     Starting,
-    /// The job has restored its state, and takes input.
+    /// The job has restored its state, and is ready for input.
     Running,
     /// The job has failed, and is restarting from its latest checkpoint.
     Restarting,
-    /// The job has been told to drain.
+    /// The job has been told to drain: to stop reading, fire every window and finish for good.
     Draining,
-    /// The job has been told to stop.
+    /// The job has been told to stop, with its windows open.
     Stopping,
     /// The job has ended without a failure.
     Ended(Ending),
@@ -90,8 +91,8 @@ impl SharedStatus {
         self.0.borrow().clone()
     }
 
-    /// Sets the status, unless the job has ended. An abandoned thread may still report after the
-    /// end.
+    /// Sets the status, unless the job has ended. A thread that did not stop in time may still try
+    /// to set a status after the job's end.
     pub(crate) fn set(&self, status: JobStatus) {
         self.0.send_modify(|current| {
             if !current.has_ended() {

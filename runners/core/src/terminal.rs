@@ -1,4 +1,5 @@
-//! Writes to standard error, whose last line may be a status line.
+//! Writes to standard error. On a terminal, the last line there may be a *status line*, which shows
+//! the running job's progress and is redrawn in place.
 
 use std::io::{IsTerminal, Write, stderr};
 

@@ -6,7 +6,8 @@
 //! environment variables for the worker: [`MANIFEST_VARIABLE`] and [`PARENT_VARIABLE`].
 //!
 //! The *worker manifest* identifies the job among those that the program runs. It is unrelated to a
-//! checkpoint's manifest.
+//! checkpoint's manifest. `Reach::Anywhere` marks a sink that any process can write, such as a
+//! file, and `Reach::Console` marks one that writes to standard output.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -23,13 +24,14 @@ use crate::plan::Plan;
 /// The environment variable that holds the path of the worker manifest.
 pub const MANIFEST_VARIABLE: &str = "PANEWISE_WORKER_MANIFEST";
 /// The environment variable that holds the host's process id. A process that a worker starts
-/// inherits the variables, and knows from its parent's id that it is not a worker.
+/// inherits the variables, but its parent is not the host, which shows that it is not itself a
+/// worker.
 pub const PARENT_VARIABLE: &str = "PANEWISE_WORKER_PARENT";
 
 /// What the submitting program tells its workers.
 #[derive(Serialize, Deserialize)]
 struct WorkerManifest {
-    /// How many cluster jobs a worker passes over before it reaches this one.
+    /// How many other cluster jobs the program starts before this job. A worker skips those jobs.
     ordinal: u64,
     /// A hash of the pipeline's steps.
     fingerprint: u64,
@@ -111,8 +113,9 @@ pub(crate) enum Role {
 pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
     static CLUSTER_JOBS: AtomicU64 = AtomicU64::new(0);
     if !plan.placement().is_cluster() {
-        // A worker must not repeat a local job's output. A job that only collects is run again,
-        // since the worker's own pipeline may depend on the result.
+        // While a worker runs `main` again, it must not repeat the output of a local job. A local
+        // job that only collects results in memory is run again, since the pipeline of the worker's
+        // own job may depend on those results.
         let mut sinks = plan.graph.steps().iter().filter_map(Step::sink);
         let writes = sinks
             .any(|sink| !sink.discards && matches!(sink.reach, Reach::Anywhere | Reach::Console));

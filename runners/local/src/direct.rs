@@ -1,5 +1,6 @@
 //! The runner `direct`, for tests and debugging. It uses one thread, works in a fixed order, skips
-//! the optimisations of groupings, and checks the user's keys, values and combiners as it runs.
+//! optimisations such as combining before the shuffle, and checks the user's keys, values and
+//! combiners as it runs.
 
 use std::time::Duration;
 
@@ -20,7 +21,8 @@ struct Direct;
 impl Runner for Direct {
     fn run(&self, execution: Execution) -> Result<()> {
         let workers = 1;
-        // Each source reads one batch, and all later stages process that before the next is read.
+        // Each source reads one batch, and all later stages (the chains of steps between shuffles)
+        // process that batch before the next is read.
         let source_batches = 1;
         // The calling thread is the only worker, and has the index 0.
         rounds::run(execution.into_tasks()?, workers, source_batches, |work| {

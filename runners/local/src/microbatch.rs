@@ -1,5 +1,8 @@
 //! The runner `microbatch`. It cuts the input into batches by count or by time, and runs the
 //! instances of each stage in parallel on a rayon thread pool, one stage after another.
+//!
+//! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *worker*
+//! here is one thread of the pool.
 
 use panewise_sdk::operator::Tuning;
 use panewise_sdk::{Error, Result};

@@ -1,10 +1,12 @@
-//! The queues from which the threads of the runner `streaming` take the tasks that are ready to run.
+//! The queues from which the threads of the runner `streaming` take the tasks that are ready to
+//! run.
 //!
-//! A *task* is one instance of a stage, and a *turn* is one bounded piece of a task's work.
-//! Two rules keep data in the cache of the core that made it:
+//! A *task* is one instance of a stage (a chain of steps between two shuffles), and a *turn* is one
+//! bounded piece of a task's work. Two rules keep data in the cache of the core that made it:
 //!
 //! - Each task has a home thread. Another thread *steals* a turn only if it has nothing else to do.
-//! - A task that reads a source lets other tasks go first, so a batch is processed before more is read.
+//! - A task that reads a source lets other tasks go first, so a batch is processed before more is
+//!   read.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -33,7 +35,7 @@ enum TaskState {
 /// The ready tasks whose home is one thread.
 #[derive(Default)]
 struct Queue {
-    /// Each task's place in the order, and its number.
+    /// A pair for each task: its position in the running order (lowest first), and its index.
     tasks: BinaryHeap<Reverse<(u64, usize)>>,
     /// The number of times that a task has been added.
     added: u64,

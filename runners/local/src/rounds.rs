@@ -1,9 +1,10 @@
 //! The scheduler of the runners `direct` and `microbatch`, which works in rounds.
 //!
-//! A *task* is one instance of a stage, and a *turn* is one bounded piece of a task's work. A
-//! *round* is a sequence of *phases*. In the first phase the sources read some input. Each later
-//! phase runs one stage over all the input that has been sent to it. The *workers*, which are
-//! threads, run the tasks of a phase in parallel, and all finish that phase before the next begins.
+//! A *task* is one instance of a stage (a chain of steps between two shuffles), and a *turn* is one
+//! bounded piece of a task's work. A *round* is a sequence of *phases*. In the first phase the
+//! sources read some input. Each later phase runs one stage over all the input that has been sent
+//! to it. The *workers*, which are threads, run the tasks of a phase in parallel, and all finish
+//! that phase before the next begins.
 //!
 //! A task always runs on the same worker, so that its state stays in one core's cache.
 

@@ -33,7 +33,8 @@ impl Bucket {
     /// Writes one object.
     async fn upload(&self, path: Path, bytes: Vec<u8>) -> object_store::Result<()> {
         let size = bytes.len() as u64;
-        // `upload` asks for one piece after another, and gets all the bytes as its only piece.
+        // The imported function `upload` calls the closure for each piece of the object. Here the
+        // first piece is the whole object.
         let mut whole = Some(bytes);
         upload(&*self.storage, &path, size, async || Ok(whole.take())).await
     }

@@ -1,5 +1,5 @@
-//! Validates a job that is started on the checkpoints of a finished job. Only that same job is
-//! accepted, and it has nothing left to do.
+//! Validates a job whose checkpoint directory shows that the job has already finished. The job is
+//! accepted only if its pipeline is unchanged, and it then has nothing left to do.
 //!
 //! A *manifest* describes one checkpoint, and a finished job's manifest has a *definition* (a hash)
 //! of each step. `Error::refused` makes a validation error with the given code.
@@ -15,8 +15,9 @@ use super::manifest::Manifest;
 /// The help text for a job that differs from the finished job.
 const NEW_CHECKPOINT_DIR_HELP: &str = "to run it from the start, give it a new --checkpoint-dir";
 
-/// Returns a hash of everything known to decide what a step does. Closures cannot be compared, so
-/// the hash of a step of a Rust program includes the executable.
+/// Returns a hash of everything known to decide what a step does. A step from a job file (a
+/// pipeline written in YAML) has a `description`, which is a hash of its text. Rust closures cannot
+/// be compared, so any other step uses the hash of the executable instead.
 pub(crate) fn definition(step: &Step) -> u64 {
     let input = step.source().map(|source| &source.address);
     let output = step.sink().map(|sink| [&sink.target, &sink.address]);
@@ -29,13 +30,14 @@ pub(crate) fn definition(step: &Step) -> u64 {
     ]))
 }
 
-/// Returns whether the named step is a reshuffle that planning adds for some parallelisms only.
+/// Returns whether the named step is a reshuffle that planning adds after a source with fewer
+/// splits than the parallelism. Such a step comes and goes with the parallelism.
 fn is_added_by_planner(name: &str) -> bool {
     name.ends_with("/spread")
 }
 
-/// Rejects a pipeline that differs from the finished pipeline, since it would otherwise seem to
-/// have run.
+/// Rejects a pipeline that differs from the finished pipeline. Otherwise the changed pipeline would
+/// report success without having run.
 pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> {
     let changed = |how: &str| {
         Error::refused(
@@ -45,7 +47,8 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
         .help(NEW_CHECKPOINT_DIR_HELP)
     };
     // A manifest without definitions is from an earlier release, which may have built other
-    // element-wise steps for the same job.
+    // element-wise steps for the same job. So only the steps that can have state (those with an
+    // `identity`) are compared with such a manifest.
     let has_definitions = manifest
         .steps
         .values()
@@ -62,8 +65,8 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
         };
         let is_same = match state.definition {
             Some(stored) => stored == definition(step),
-            // A manifest without definitions still tells where each sink wrote, and from which
-            // inputs and groupings.
+            // In a manifest without definitions, a sink's `settings_hash` still covers where the
+            // sink wrote, and the sources and groupings that fed it.
             None if step.sink().is_some() => {
                 state.identity.as_ref().map(|stored| stored.settings_hash)
                     == identity.map(|current| current.settings_hash)

@@ -4,7 +4,7 @@
 use panewise_sdk::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// The version of the checkpoint format that this release writes. The release reads this version
+/// The version of the checkpoint format that this release writes. This release reads this version
 /// and all earlier versions.
 pub const FORMAT_VERSION: u32 = 1;
 

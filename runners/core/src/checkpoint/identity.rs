@@ -3,6 +3,9 @@
 //!
 //! The names and values of the settings in this file are stored and hashed, so they are part of the
 //! checkpoint format.
+//!
+//! A *grouping* is a step that groups by key and window. A step's `place` is its source file and
+//! line.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -18,7 +21,8 @@ use xxhash_rust::xxh3::xxh3_64;
 /// The description by which a restore recognizes a step that can have state.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
-    /// The kind of step: `source`, `grouping`, `keyed`, `side input`, `clock` or `sink`.
+    /// The kind of step: `source`, `grouping`, `keyed` (another step with state for each key),
+    /// `side input`, `clock` (a step that assigns processing times) or `sink`.
     pub kind: String,
     /// The settings that give the step's state its meaning, and so may not change.
     pub settings: BTreeMap<String, String>,
@@ -34,7 +38,8 @@ pub struct Identity {
     pub program_hash: u64,
 }
 
-/// A hash of the executable's size and first bytes, where linkers put a hash of the whole.
+/// A hash of the executable's size and first 16 KiB. Linkers put a build id, which is a hash of the
+/// whole executable, in those first bytes.
 pub(super) static EXECUTABLE_HASH: LazyLock<Option<u64>> = LazyLock::new(|| {
     let file = std::fs::File::open(std::env::current_exe().ok()?).ok()?;
     let mut bytes = file.metadata().ok()?.len().to_le_bytes().to_vec();
@@ -80,7 +85,8 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
     if let Some(sink) = step.sink()
         && sink.delivery != Delivery::Immediate
     {
-        // Staged output is published at each checkpoint, and whole output when the job ends.
+        // A `Staged` sink publishes part of its output at each checkpoint. A `Whole` sink publishes
+        // all of its output when the job ends.
         let output = if sink.delivery == Delivery::Staged {
             "in parts"
         } else {
@@ -123,8 +129,8 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
         ("pane time", json!(strategy.timestamp).to_string()),
         ("input's mode", input_mode.into()),
     ];
-    // A window with one pane records no mode, so a later version of the job can give it a lateness
-    // and a mode together.
+    // The accumulation mode is not recorded for windows that fire only once. A later version of the
+    // job may therefore add an allowed lateness together with any mode.
     if strategy.is_multi_pane() {
         settings.push(("mode", json!(strategy.mode).to_string()));
     }
@@ -165,7 +171,8 @@ pub fn step_identities(graph: &Graph) -> Vec<Option<Identity>> {
             .upstream(index)
             .map(|step| &graph.steps()[step].label.place)
             .collect();
-        // A reshuffle that planning adds has the location of its source, and must not count.
+        // A reshuffle that planning adds after a source has that source's location. The duplicate
+        // is removed, so that the reshuffle does not change the hash.
         locations.dedup();
         let program_hash = hash_json(&json!([
             settings_hash,

@@ -38,8 +38,9 @@ pub struct CheckpointSummary {
     pub manifest: String,
     /// When the checkpoint was written, if its manifest can be read.
     pub time: Option<Timestamp>,
-    /// One of `running`, `draining`, `drained`, `completed`, `savepoint`, `unreadable`, or `start`
-    /// for the copy of a checkpoint with which a run begins.
+    /// One of `running`, `draining`, `drained`, `completed`, `savepoint`, `unreadable` or `start`.
+    /// A run that resumes first writes a copy of the restored checkpoint under a new number, and
+    /// that copy has the status `start`.
     pub status: &'static str,
     /// A message for each of the checkpoint's files that is damaged. Every checksum has been
     /// verified.
@@ -56,7 +57,7 @@ pub struct StepSummary {
     pub name: String,
     /// The kind of step, such as `source`, `grouping`, `keyed` or `sink`.
     pub kind: String,
-    /// The settings that a restore must keep.
+    /// The step's settings, such as its window, that must be unchanged for a restore to succeed.
     pub settings: BTreeMap<String, String>,
     /// The size of everything that a restore reads for the step.
     pub bytes: u64,
@@ -64,7 +65,7 @@ pub struct StepSummary {
     pub new_bytes: u64,
     /// The step's watermark.
     pub watermark: Option<Timestamp>,
-    /// The number of elements that the step has taken in, or that a source has given.
+    /// The number of elements that the step has taken in, or that a source has emitted.
     pub elements: u64,
     /// For a source, the position of each split. For a sink, its staged output.
     pub positions: Vec<Value>,
@@ -163,9 +164,9 @@ impl Inspector {
         Ok(ids)
     }
 
-    /// Calls `read` with the checkpoints' numbers. Tries again if the result is an error or is not
-    /// intact while the list of checkpoints has changed, since a running job may have pruned the
-    /// files.
+    /// Calls `read` with the checkpoints' numbers. A running job may delete old checkpoints during
+    /// the call. So if `read` fails, or `is_intact` rejects its result, and the list of checkpoints
+    /// has changed meanwhile, `read` is called again.
     pub(super) fn read_with_retries<T>(
         &self,
         read: impl Fn(&[u64]) -> Result<T>,

@@ -1,9 +1,9 @@
 //! Shows one key's state, by replaying the keyed-state records of a checkpoint.
 //!
 //! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
-//! log. Each record belongs to one numbered *table* of its step. A *slice* is a span of time that
-//! overlapping windows share. A *row* is one separately stored entry, such as an item of a user's
-//! bag or map.
+//! log. Each record belongs to one numbered *table* of its step. A *grouping* is a step that groups
+//! by key and window. A *slice* is a span of time that overlapping windows share. A *row* is one
+//! separately stored entry, such as an item of a user's bag or map.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,8 @@ use super::inspect::Inspector;
 use super::json::Json;
 use super::manifest::StepState;
 
-/// The table number of the records that hold a grouping's windows. Table 1 holds its slices.
+/// The table number of the records that hold a grouping's windows. Table 1 holds the grouping's
+/// slices.
 const WINDOWS_TABLE: usize = 0;
 /// The table number of the records that hold changes to state that is stored row by row.
 const ROWS_TABLE: usize = 2;
@@ -34,7 +35,7 @@ pub struct KeyState {
     /// The key's live windows, in order of their ends.
     pub windows: Vec<WindowState>,
     /// The key's slices of time. Elements of overlapping windows are kept once, in a slice, until
-    /// each of the windows ends.
+    /// all the windows that contain the slice have ended.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub slices: Vec<WindowState>,
 }
@@ -180,7 +181,8 @@ impl Inspector {
                 };
                 // The record replaces all the windows that end at `from` or later.
                 table.retain(|held| held.window.end < from);
-                // A window that ends at or before the floor has expired, and is skipped.
+                // The table's floor is the time up to which its windows have expired. A window that
+                // ends at or before the floor is skipped.
                 let floor = step
                     .floors
                     .get(record.table)

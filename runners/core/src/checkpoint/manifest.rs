@@ -4,7 +4,10 @@
 //! The fields of these types are stored by name, so their names are part of the checkpoint format.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! step's keyed state is stored as a *log* of changes, which consists of files called *segments*.
+//! step's keyed state is stored as a *log* of changes, which consists of files called *segments*. A
+//! *committable* (`receipts` in the code) describes output that a sink has staged but not yet
+//! published. A *rejected* record is one that a sink could not write, and sent to its dead-letter
+//! output. To *drain* a job is to end its sources, fire every window and finish for good.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,9 +23,11 @@ use crate::metrics::Counts;
 pub struct Manifest {
     /// The checkpoint's number.
     pub id: u64,
-    /// The number of the checkpoint at which the state was taken, or 0 for no state. This is below
-    /// `id` if the manifest is a *claim*: the copy of a manifest with which an attempt begins, and
-    /// which makes any other running copy of the job fail at its next checkpoint.
+    /// The number of the checkpoint at which the state was captured, or 0 if there is no state.
+    ///
+    /// This number is below `id` if the manifest is a *claim*. An attempt begins by writing a
+    /// claim, which is a copy of the restored manifest under the next checkpoint number. Any other
+    /// running copy of the job then finds that number taken, and fails.
     pub taken: u64,
     /// The random number that identifies the process that wrote the manifest.
     pub token: u32,
@@ -32,12 +37,14 @@ pub struct Manifest {
     pub phase: Phase,
     /// Whether the manifest belongs to a savepoint, which no job may write to.
     pub is_savepoint: bool,
-    /// The flags that act only once, such as `--drop-state x`, and have already been applied.
+    /// The command-line flags that act only once, such as `--drop-state x`, and have already been
+    /// applied.
     pub orders: BTreeSet<String>,
-    /// How many elements have ever gone to sinks, which shows whether a rollback would repeat
-    /// output.
+    /// How many elements have gone to sinks, over all runs of the job. Comparing this count with a
+    /// savepoint's shows whether going back to the savepoint would repeat output.
     pub written: u64,
-    /// The [`StateRevision`] that the job first started with.
+    /// The [`StateRevision`] that the job first started with. The revision says by which rules
+    /// steps derive keys and stored values, since a release of Panewise may change those rules.
     #[serde(default)]
     pub revision: u32,
     /// The state of each step, by name.
@@ -78,12 +85,12 @@ pub struct StepState {
     /// A hash of what the step does. Only a job's last manifest has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub definition: Option<u64>,
-    /// The step's counts, over all runs of the job.
+    /// The step's counts of elements (received, emitted, late and so on), over all runs of the job.
     pub counts: Counts,
     /// The lowest watermark among the step's instances.
     pub watermark: Option<Timestamp>,
-    /// The floor of each of the step's tables of keyed state. A window that ends at or before the
-    /// floor has expired, and a restore skips it.
+    /// The floor of each of the step's tables (its numbered maps of keyed state). A window that
+    /// ends at or before the floor has expired, and a restore skips it.
     pub floors: Vec<Timestamp>,
     /// The step's list-state items, such as the positions of a source's splits.
     pub items: Vec<Encoded>,
@@ -108,14 +115,16 @@ pub struct LogSegment {
     pub bytes: u64,
     /// The checksum in the file's trailer.
     pub checksum: u64,
-    /// A copy of the records that every instance needs. It is set only where a cluster engine
-    /// stores the records, in which case `file` is the name of their step in that engine.
+    /// A copy of the records that every instance of the step restores, whichever key groups it
+    /// owns. This field is set only if a cluster engine, such as Flink, stores the records. In that
+    /// case `file` is the name of the step, under which the engine keeps the records.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared: Option<Encoded>,
 }
 
-/// A few of a retracting grouping's panes, with digests (hashes) of the elements that they became
-/// at each later grouping.
+/// A few panes of a retracting grouping (a step that groups by key and window, and retracts each
+/// pane before replacing it). The sample also has a digest (hash) of the elements that those panes
+/// had become when they reached each later grouping.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PaneSample {
     /// One batch of panes, encoded.
@@ -149,8 +158,9 @@ impl Manifest {
         self.steps.values().flat_map(|step| &step.pieces)
     }
 
-    /// Returns whether the checkpoint's commit must be recorded. Without that record, a restore
-    /// commits the checkpoint again.
+    /// Returns whether the checkpoint has output to commit, or is the job's last. The commit of
+    /// such a checkpoint must be recorded in the store, or else a restore commits the checkpoint
+    /// again.
     pub(crate) fn publishes(&self) -> bool {
         self.phase.is_last() || self.steps.values().any(|step| !step.receipts.is_empty())
     }
@@ -189,7 +199,8 @@ impl StepState {
         self.samples.extend_from_slice(&instance.samples);
     }
 
-    /// Drops the records of `groups` that were written before checkpoint `needs_since`.
+    /// Drops the keyed-state records of the key groups in `groups` (a bit mask) that were written
+    /// before checkpoint `needs_since`.
     pub fn trim(&mut self, groups: KeyGroups, needs_since: u64) {
         for segment in &mut self.pieces {
             if segment.checkpoint < needs_since {

@@ -4,6 +4,9 @@
 //! A *manifest* describes one checkpoint. An `Identity` is a step's kind and the settings that give
 //! its state a meaning. A step's *family* is its name without the numbers that tell unnamed steps
 //! apart. `Error::refused` makes a validation error with the given code.
+//!
+//! A *grouping* is a step that groups by key and window. In retracting mode, a grouping cancels
+//! each earlier pane with a *retraction* (a negated copy) before it emits the replacement.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,10 +24,11 @@ use crate::options::CheckpointOptions;
 pub struct MatchedState {
     /// The state of each step. A step that starts empty has at most its counts.
     pub steps: Vec<StepState>,
-    /// The steps that `--keep-state` has told to keep their own state, although a check might doubt
-    /// that it fits.
+    /// The steps that were named in `--keep-state STEP`, without a new name. The user vouches for
+    /// their state, so some checks of that state are skipped.
     pub kept_by_flag: BTreeSet<String>,
-    /// The revision of the state.
+    /// The `StateRevision` of the checkpoint, which says by which rules steps derive keys and
+    /// stored values.
     pub revision: u32,
 }
 
@@ -124,7 +128,8 @@ fn apply_flags(
             continue;
         };
         let mut state = state.clone();
-        // Samples of panes refer to later steps by name, so those names change too.
+        // A retracting grouping stores samples of its panes, with a hash for each later grouping by
+        // name. Those names must change too.
         for sample in &mut state.samples {
             sample.digests = sample
                 .digests
@@ -178,8 +183,9 @@ fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
             ),
         ));
     }
-    // A window that has lost its lateness has no `mode` setting any more. That matters only if the
-    // mode was retracting, since panes may still have to be retracted.
+    // A grouping whose windows now fire only once, because the allowed lateness was removed, has no
+    // accumulation `mode` among its settings. That matters only if the old mode was retracting,
+    // since panes may still have to be retracted.
     let differs = |&(name, was): &(&String, &String)| {
         new.settings
             .get(name)
@@ -247,7 +253,8 @@ fn check_empty_step(graph: &Graph, index: usize, steps: &[StepState], phase: Pha
     for origin in graph.upstream(index).filter(is_origin) {
         origins.push(origin);
         if graph.steps()[origin].grouping.is_none() {
-            // Retractions that user code makes come from the state of the sources.
+            // This origin is user code that makes retractions from its input, so the state of all
+            // the steps before it, including the sources, counts too.
             origins.extend(graph.upstream(origin));
         }
     }

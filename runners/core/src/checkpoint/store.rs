@@ -8,7 +8,8 @@
 //!
 //! A *manifest* describes one checkpoint. A *log segment* is a manifest's reference to one state
 //! file. The middle part of a state file's name is the *token*, a random number that identifies the
-//! writing process.
+//! writing process. A *rejected* record is one that a sink could not write, and sent to its
+//! dead-letter output. `Error::refused` makes a validation error with the given code.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind::AlreadyExists, ErrorKind::NotFound};
@@ -216,8 +217,8 @@ impl CheckpointStore {
             .collect())
     }
 
-    /// Fails if the store has state files. Call this for a store without manifests, where state
-    /// files show that the manifests have been lost.
+    /// Fails if the store has state files. Call this for a store that has no manifests: if such a
+    /// store has state files, its manifests have been lost.
     pub fn check_unused(&self) -> Result<()> {
         let Some(orphan) = self.state_files()?.pop_last() else {
             return Ok(());
@@ -242,8 +243,8 @@ impl CheckpointStore {
         Ok((bytes, checksum))
     }
 
-    /// Reads the manifest of a checkpoint. Its counts include the records that the checkpoint's
-    /// commit has rejected.
+    /// Reads the manifest of a checkpoint, and adds to its counts the records that sinks rejected
+    /// while they committed that checkpoint.
     pub fn manifest(&self, id: u64) -> Result<Manifest> {
         let (bytes, _) = self.read(CHECKPOINTS_FOLDER, &format!("{id:08}{MANIFEST_SUFFIX}"))?;
         let manifest = Encoded(bytes)
@@ -327,7 +328,7 @@ impl CheckpointStore {
                 segment.groups,
                 from.records(segment)?,
             );
-            // An earlier try may have left the name in use.
+            // An earlier call that failed may have left a file with this name.
             self.storage
                 .remove(STATE_FOLDER, &copy.file)
                 .map_err(|error| self.failed("write", error))?;
@@ -353,14 +354,16 @@ impl CheckpointStore {
             bytes,
         ) {
             Ok(()) => {}
-            // A request that was retried can collide with itself.
+            // If the storage client has retried the request, the existing file may be this very
+            // manifest.
             Err(error)
                 if error.kind() == AlreadyExists
                     && self
                         .read(CHECKPOINTS_FOLDER, &name)
                         .is_ok_and(|(_, stored)| stored == checksum) => {}
             Err(error) if error.kind() == AlreadyExists => return Err(self.superseded()),
-            // A running copy prunes the temporary file of a copy that it has overtaken.
+            // Another copy of the job has passed this checkpoint number, and has pruned this copy's
+            // temporary file.
             Err(error)
                 if error.kind() == NotFound && self.listing()?.latest() >= Some(manifest.id) =>
             {
@@ -368,8 +371,8 @@ impl CheckpointStore {
             }
             Err(error) => return Err(self.failed("write", error)),
         }
-        // A writer that was paused for long finds its number free again, because that checkpoint
-        // has been pruned.
+        // A writer that was paused for long can succeed with a number that another copy of the job
+        // has already used, because that copy's checkpoint has since been pruned.
         let listing = self.listing()?;
         if listing.latest() > Some(manifest.id) {
             Err(self.superseded())
@@ -378,7 +381,8 @@ impl CheckpointStore {
         }
     }
 
-    /// Makes the listed manifests durable, in case their writer crashed before it could.
+    /// Syncs the folder of manifests, in case a writer crashed after creating a manifest and before
+    /// syncing the folder.
     pub(crate) fn sync_manifests(&self) -> Result<()> {
         self.storage
             .put(CHECKPOINTS_FOLDER, Vec::new())
@@ -386,7 +390,8 @@ impl CheckpointStore {
     }
 
     /// Writes the commit marker of a checkpoint, unless the marker exists. The marker holds the
-    /// numbers of records that the commit has rejected, since the manifest was written before that.
+    /// numbers of records that sinks rejected during the commit, since the manifest was written
+    /// before the commit.
     pub(crate) fn mark_committed(&self, id: u64, rejected: &RejectedByStep) -> Result<()> {
         let mut bytes = Vec::new();
         if !rejected.is_empty() {

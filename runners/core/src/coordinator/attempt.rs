@@ -1,12 +1,16 @@
 //! One attempt: starts the tasks, and decides when each checkpoint begins and when it is complete.
 //!
-//! One checkpoint is in progress at a time, and the next begins only when that one has been
+//! One checkpoint is in progress at a time, and the next begins only when the current one has been
 //! committed.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! *task* is one running instance of a stage. The *coordinator* takes the checkpoints of a job that
-//! runs in one process, and restarts that job. `Plan::promises` gives the delivery guarantee of
-//! each sink.
+//! *task* is one running instance of a stage (a chain of steps between two shuffles). The
+//! *coordinator* takes the checkpoints of a job that runs in one process, and restarts that job.
+//! `Plan::promises` gives the delivery guarantee of each sink.
+//!
+//! To *stop* a job is to end it with its windows open. A last barrier passes through the job first,
+//! if there is state to store or input that cannot be read again. To *halt* a job is to stop its
+//! tasks at once, without a last checkpoint.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -29,16 +33,17 @@ use crate::stage::{Stage, StageSnapshot};
 use crate::status::{Ending, JobStatus};
 use crate::task::JobSignals;
 
-/// The least time between two checkpoints when a step asks for one, and how often such a request is
-/// looked for.
+/// The least time from one checkpoint to an early checkpoint that a step asks for. The coordinator
+/// also checks for such requests at this interval.
 const MIN_CHECKPOINT_GAP: Duration = Duration::from_millis(100);
 
-/// The bytes a second that checkpoints may write while no element moves. An idle job with large
-/// manifests, such as one that watches many files, therefore takes checkpoints less often.
+/// The bytes a second that checkpoints may write while no element moves. A job without input
+/// therefore takes checkpoints less often if its manifests (the files that describe checkpoints)
+/// are large, as when it watches many files.
 const IDLE_BYTES_PER_SECOND: f64 = 65_536.0;
 
 /// The least ratio of the time between two checkpoints to the time for which a checkpoint pauses a
-/// worker. A job whose snapshots keep growing thus spends a bounded share of its time on them.
+/// task. A job whose snapshots keep growing thus spends a bounded share of its time on them.
 const MIN_INTERVAL_TO_PAUSE_RATIO: u32 = 4;
 
 impl Coordinator<'_> {
@@ -70,7 +75,8 @@ impl Coordinator<'_> {
                 self.run_tasks(stages, &mut checkpointer, history)
             }
             Ok(Some(ending)) => {
-                // The job had finished already, so input that can be read only once would be lost.
+                // The job had finished already, so it will read nothing. Fail if a source has input
+                // that can be read only once, since that input would be lost.
                 finished::check_live_input(&self.plan.graph, |source| {
                     source.rereading == Rereading::Never
                 })?;
@@ -98,7 +104,8 @@ impl Coordinator<'_> {
         if self.plan.metrics.lock().checkpoints.restarts > 0 {
             return;
         }
-        // A job that was asked for no guarantee, and has nothing to resume from, starts quietly.
+        // The guarantees are printed only if the user gave `--checkpoint-dir` or a weaker
+        // `--guarantee`, or if the sink commits without waiting for checkpoints.
         let is_asked = self.store.is_some()
             || self.plan.options.checkpoints.guarantee != Guarantee::ExactlyOnce;
         for sink_guarantee in self.plan.promises() {
@@ -175,8 +182,8 @@ impl Coordinator<'_> {
 /// The snapshots of one task that no checkpoint has used yet.
 #[derive(Default)]
 struct TaskSnapshots {
-    /// A task that finishes during a checkpoint queues its final snapshot behind that of the
-    /// barrier.
+    /// The snapshots, oldest first. A task that finishes during a checkpoint queues its final
+    /// snapshot behind its snapshot for that checkpoint's barrier.
     queue: VecDeque<StageSnapshot>,
     /// Whether a checkpoint has used the task's final snapshot, which all later checkpoints use
     /// too.
@@ -209,9 +216,9 @@ struct Scheduler<'a, 'b> {
     savepoints: Vec<SavepointRequest>,
     /// When the latest checkpoint began.
     last_began: Timestamp,
-    /// How many elements had gone to at-most-once sinks at that time.
+    /// How many elements had gone to at-most-once sinks at `last_began`.
     held_at_last: Option<u64>,
-    /// The counts of all steps at that time.
+    /// The counts of all steps at `last_began`.
     counts_at_last: Counts,
 }
 
@@ -224,8 +231,8 @@ impl Scheduler<'_, '_> {
             ..
         } = *self.coordinator;
         loop {
-            // A task reports before it ends, so if the runner has returned, no more snapshots will
-            // come.
+            // A task reports its snapshot before it ends. The runner returns when all tasks have
+            // ended, so no more snapshots come after that.
             let has_returned = self.signals.has_returned();
             for (task, snapshot) in self.signals.take_snapshots() {
                 self.tasks[task].queue.push_back(snapshot);
@@ -269,8 +276,7 @@ impl Scheduler<'_, '_> {
         Ok(())
     }
 
-    /// Makes a checkpoint of one snapshot from each task, and writes the savepoints that wait for
-    /// it.
+    /// Makes a checkpoint from one snapshot of each task, and then writes the requested savepoints.
     fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
         if is_last {
             self.savepoints
@@ -332,7 +338,8 @@ impl Scheduler<'_, '_> {
         self.last_began = self.last_began.min(now);
         let scheduled = self.last_began + self.interval();
         let earliest = self.last_began + MIN_CHECKPOINT_GAP;
-        // An early checkpoint releases at-most-once output, or has been asked for by a step.
+        // A checkpoint is taken early if an at-most-once sink holds new output, or if a step has
+        // asked for a checkpoint through the memory budget.
         let is_wanted = || {
             self.coordinator.held_for_at_most_once() > self.held_at_last
                 || self.checkpointer.sinks.attempt.budget.wants_checkpoint()
@@ -347,8 +354,8 @@ impl Scheduler<'_, '_> {
         Ok(scheduled.min(next_look))
     }
 
-    /// Sends a barrier from the sources. Returns the time at which to look again, which is never,
-    /// since each snapshot wakes the coordinator.
+    /// Sends a barrier from the sources. Returns `Timestamp::MAX` as the time at which to look
+    /// again, since each snapshot wakes the coordinator.
     fn trigger(&mut self, now: Timestamp, stops: bool) -> Timestamp {
         // A barrier that `closes` makes sinks finish all that they could publish, such as open
         // files.

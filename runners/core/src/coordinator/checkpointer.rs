@@ -3,8 +3,9 @@
 //!
 //! The protocol is a state machine, and its *driver* feeds it events and carries out its actions.
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! *task* is one running instance of a stage. A *manifest* describes one checkpoint. A *commit
-//! callback* runs once a checkpoint is committed, for example to acknowledge messages to a broker.
+//! *task* is one running instance of a stage (a chain of steps between two shuffles). A *manifest*
+//! describes one checkpoint. A *commit callback* runs once a checkpoint is committed, for example
+//! to acknowledge messages to a broker.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
@@ -27,7 +28,8 @@ pub(super) struct Checkpointer<'a> {
     pub(super) coordinator: &'a Coordinator<'a>,
     pub(super) sinks: Sinks<'a>,
     pub(super) protocol: Protocol,
-    /// For each step, the latest checkpoint that it had published when the tasks started.
+    /// For each step, the latest checkpoint whose output the step had published when the tasks
+    /// started.
     published_at_start: Vec<u64>,
     /// The state files that exist in the store.
     state_files: BTreeSet<String>,
@@ -121,7 +123,8 @@ impl<'a> Checkpointer<'a> {
         self.latest_pauses[0].min(self.latest_pauses[1])
     }
 
-    /// Returns whether a sink may hold output, such as an open file, for a later checkpoint to publish.
+    /// Returns whether a sink may hold output, such as an open file, for a later checkpoint to
+    /// publish. A sink lists such output in its list state (`items`).
     pub(super) fn has_unpublished_output(&self) -> bool {
         let steps = self.coordinator.plan.graph.steps();
         let states = &self.protocol.latest().steps;
@@ -131,7 +134,8 @@ impl<'a> Checkpointer<'a> {
             .any(|(step, state)| step.sink().is_some() && !state.items.is_empty())
     }
 
-    /// Returns the numbers of rejected records that the latest checkpoint's counts lack.
+    /// Returns how many records each sink has rejected (sent to its dead-letter output) in commits
+    /// since the latest checkpoint's counts were taken.
     pub(super) fn rejected_since_latest(&self) -> RejectedByStep {
         let plan = self.coordinator.plan;
         let commit_counts = plan.metrics.lock().commit_counts(plan.graph.steps().len());

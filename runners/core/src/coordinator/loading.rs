@@ -17,8 +17,8 @@ use crate::sinks::Sinks;
 use crate::stage::Stage;
 
 impl Coordinator<'_> {
-    /// Runs every check that could show that the checkpoint does not fit, and returns the restored
-    /// stages. Changes nothing outside the process.
+    /// Checks that the pipeline, its inputs and its outputs fit the checkpoint, and returns the
+    /// restored stages. Changes nothing outside the process.
     pub(super) fn load(&self, recovery: &mut Recovery) -> Result<Vec<Vec<Stage>>> {
         self.plan.metrics.lock().begin_attempt(
             recovery
@@ -93,8 +93,8 @@ impl Coordinator<'_> {
         })
     }
 
-    /// Restores instance `index` of a stage, from the savepoint if its files have not been copied
-    /// yet, and otherwise from the job's store.
+    /// Restores instance `index` of a stage. If the job starts from a savepoint whose files have
+    /// not been copied into the job's checkpoint store yet, the state is read from the savepoint.
     fn restore(
         &self,
         instance: &mut Stage,

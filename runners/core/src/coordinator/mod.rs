@@ -1,13 +1,15 @@
-//! Runs one job in this process: recovers, starts the tasks, takes checkpoints, commits, and
-//! restarts after a failure. An *attempt* is one run of the tasks, from a restore until the job
+//! Runs one job in this process: restores its state, starts the tasks, takes checkpoints, commits,
+//! and restarts after a failure. An *attempt* is one run of the tasks, from a restore until the job
 //! ends or fails.
 //!
-//! The coordinator is plain blocking code whose only contact with the world is a [`Host`], so the
-//! simulator runs it unchanged. A job without `--checkpoint-dir` takes the same steps, with one
-//! checkpoint at its end that is stored nowhere.
+//! The coordinator is synchronous code whose only contact with the world is a [`Host`], so the
+//! simulator runs it unchanged. A job without `--checkpoint-dir` runs through the same code, with
+//! one checkpoint at its end that is stored nowhere.
 //!
-//! A *task* is one running instance of a stage. The *simulator* is the test harness that runs jobs
-//! with a simulated clock, disk and crashes.
+//! A *task* is one running instance of a stage (a chain of steps between two shuffles). The
+//! *simulator* is the test harness that runs jobs with a simulated clock, disk and crashes. A
+//! *notice* is a log message for whoever operates the job. `Plan::promises` has one entry for each
+//! sink that does not discard its input.
 
 mod attempt;
 mod checkpointer;
@@ -36,7 +38,8 @@ use crate::task::JobSignals;
 pub(crate) const TASK_EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The limit up to which the delay between restarts doubles.
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
-/// How long an attempt must last for the count of failures to start again.
+/// If an attempt lasts this long before it fails, earlier failures no longer count towards
+/// `--restarts`.
 const HEALTHY_ATTEMPT_DURATION: Duration = Duration::from_secs(600);
 
 /// What a coordinator needs of its process, besides the [`Environment`].
@@ -68,8 +71,9 @@ struct Coordinator<'a> {
 /// What the attempts so far have done, which decides what may follow a failure.
 #[derive(Default)]
 struct AttemptHistory {
-    /// Whether any attempt of this process has claimed the checkpoint store, by writing a
-    /// checkpoint that makes any other running copy of the job fail.
+    /// Whether any attempt of this process has claimed the checkpoint store. An attempt does that
+    /// by writing the next checkpoint number, so that any other running copy of the job fails when
+    /// it tries to write the same number.
     has_claimed: bool,
     /// Whether tasks of the latest attempt may still be running.
     has_unfinished_tasks: bool,
@@ -107,8 +111,8 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
             Err(error) if error.kind() == ErrorKind::OutputClosed => {
                 return Err(error.context("the job's other outputs are incomplete"));
             }
-            // A copy of the job that takes over removes files that this copy was using, so being
-            // superseded may first show as some other error.
+            // A copy of the job that takes over removes files that this copy was using, so a
+            // takeover may first show as some other error, such as a missing file.
             Err(error) => coordinator.takeover_error(&history).unwrap_or(error),
             ending => return ending,
         };

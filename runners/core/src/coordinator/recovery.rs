@@ -1,14 +1,16 @@
 //! Chooses the checkpoint that an attempt starts from, validates it, and claims the store.
 //!
 //! To *claim* the store, an attempt writes a copy of the restored manifest under the next
-//! checkpoint number. That fences any other running copy of the job, which then fails to write that
-//! number. Nothing is written until validation has passed and the state has been loaded, so a
-//! program that is rejected does not disturb a running copy.
+//! checkpoint number. That fences any other running copy of the job, which then fails when it tries
+//! to write a checkpoint with the same number. Nothing is written until validation has passed and
+//! the state has been loaded, so a program that is rejected does not disturb a running copy.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! *manifest* describes one checkpoint. Its `orders` are the one-time flags that have been applied,
-//! its `taken` is the checkpoint that its state comes from, and its `token` identifies the process
-//! that wrote it.
+//! *manifest* describes one checkpoint. Its `orders` are the one-time flags, such as
+//! `--drop-state`, that have been applied, its `taken` is the checkpoint that its state comes from,
+//! and its `token` identifies the process that wrote it. `Error::refused` makes a validation error
+//! with the given code. `Superseded` is the error of a copy of the job that another copy has
+//! fenced.
 
 use std::collections::BTreeSet;
 
@@ -24,8 +26,8 @@ use crate::checkpoint::store::CheckpointStore;
 use crate::sinks;
 use crate::stage::Stage;
 
-/// How many more times a new copy of a job tries to write the next manifest before a running copy
-/// does.
+/// How many times a claim is retried if a running copy of the job has written the next manifest
+/// first.
 const MAX_CLAIM_RETRIES: usize = 20;
 
 /// The starting point of an attempt.
@@ -37,7 +39,8 @@ pub(super) struct Recovery {
     pub(super) is_committed: bool,
     /// The state of `manifest`, assigned to the pipeline's steps.
     pub(super) matched: MatchedState,
-    /// The identity of each step that can have state, by step.
+    /// For each step, the kind and settings by which a restore recognizes it, or `None` if the step
+    /// can have no state.
     pub(super) identities: Vec<Option<Identity>>,
     /// The flags that act only once, for the attempt's manifests to record.
     pub(super) applied_flags: BTreeSet<String>,
@@ -62,7 +65,8 @@ impl Coordinator<'_> {
     ) -> Result<(Recovery, Vec<Vec<Stage>>)> {
         let mut result = self.try_to_recover(history, true);
         // A running copy may take checkpoints faster than this copy can load one. The first try has
-        // shown that the state fits, so the retries claim before they load.
+        // shown that the state fits the pipeline, so the retries claim the store before they load
+        // the state.
         for _ in 0..MAX_CLAIM_RETRIES {
             let is_superseded = result
                 .as_ref()
@@ -97,7 +101,8 @@ impl Coordinator<'_> {
     }
 
     /// Turns an error about a missing file into `Superseded` if the store now has a checkpoint
-    /// after `latest_id`. A running copy may then have pruned or published the file.
+    /// after `latest_id`. A running copy of the job may then have deleted the file as part of an
+    /// old checkpoint, or have published it as output.
     fn explain_load_error(&self, error: Error, latest_id: u64) -> Error {
         let is_missing = matches!(
             error.kind(),
@@ -119,8 +124,9 @@ impl Coordinator<'_> {
     fn choose(&self, history: &AttemptHistory) -> Result<Recovery> {
         let options = &self.plan.options.checkpoints;
         let graph = &self.plan.graph;
-        // The sinks are read before the store, so that output which a running copy commits
-        // meanwhile does not seem to be ahead of the checkpoint.
+        // The sinks are asked what they have published before the store is read. In the other
+        // order, output that a running copy commits in between would seem newer than the latest
+        // checkpoint.
         let published = sinks::published(self.plan, &*self.host.disk())?;
         let (latest, found) = self.latest(history)?;
         let (found, savepoint_store) = self.savepoint_or_latest(latest, found)?;
@@ -186,8 +192,8 @@ impl Coordinator<'_> {
             return Ok(());
         };
         if attempt.number == recovery.latest {
-            // No checkpoint will follow, so there is nothing to fence, and any copy may finish the
-            // commit.
+            // The job has finished, so no checkpoint will follow and there is nothing to fence. Any
+            // copy may complete the commit of the last checkpoint.
             return store.sync_manifests();
         }
         manifest.id = recovery.latest + 1;
@@ -205,8 +211,9 @@ impl Coordinator<'_> {
                 step.pieces = imported.pieces;
             }
         }
-        // Only the very next number fences a running copy, so an attempt with a higher number needs
-        // a second manifest.
+        // Only the number right after the latest checkpoint fences a running copy. If the attempt's
+        // number is higher, because sinks have published higher numbers, a second manifest is
+        // written under the attempt's number.
         store.append(manifest)?;
         history.has_claimed = true;
         if attempt.number > manifest.id {
@@ -240,7 +247,7 @@ impl Coordinator<'_> {
             store.manifest(id)
         };
         match &manifest {
-            // A running copy has moved on, and pruned what was listed.
+            // A running copy has taken a newer checkpoint, and has deleted the one that was listed.
             Err(_) if store.listing()?.latest().unwrap_or(0) != id => Err(store.superseded()),
             Ok(_) if history.has_claimed && id == 0 => {
                 let cause = format!("the checkpoints in {} have vanished", store.location());

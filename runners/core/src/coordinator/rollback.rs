@@ -1,8 +1,9 @@
 //! Starts a job from a savepoint. If the job has published output since the savepoint, that is a
 //! *rollback*, which needs `--allow-duplicates`.
 //!
-//! A *manifest* describes one checkpoint. Its `orders` are the one-time flags that have been
-//! applied, and `written` counts the elements that have gone to sinks.
+//! A *manifest* describes one checkpoint. Its `orders` are the one-time command-line flags, such as
+//! `--drop-state`, that have been applied, and `written` counts the elements that have gone to
+//! sinks.
 
 use panewise_sdk::{Error, ErrorKind, Result};
 
@@ -12,16 +13,18 @@ use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::store::CheckpointStore;
 use crate::sinks::output_ahead;
 
-/// The prefix of the applied flags by which a manifest records the savepoint that it descends from.
+/// The prefix of the entries in a manifest's `orders` that record which savepoint the job was
+/// started from.
 pub(super) const SAVEPOINT_FLAG: &str = "--from-savepoint";
 
 impl Coordinator<'_> {
     /// Returns the checkpoint named by `--from-savepoint`, with its store. Returns `latest` instead
-    /// if that flag is not given, or if `latest` already descends from the savepoint.
+    /// if that flag is not given, or if `latest` was written by a job that had already started from
+    /// that savepoint.
     ///
-    /// A path or URL that has been applied once is not used again, even if it has since been
-    /// removed or has got later checkpoints. The exception is a different savepoint that has been
-    /// put there.
+    /// A job starts from a given path or URL only once, even if that location has since been
+    /// removed or has gained later checkpoints. The exception is a location that now holds a
+    /// different savepoint.
     pub(super) fn savepoint_or_latest(
         &self,
         latest_id: u64,
@@ -81,8 +84,9 @@ impl Coordinator<'_> {
         ))
     }
 
-    /// Rejects the savepoint if the job's own checkpoints show that the job has written more since,
-    /// or if they are too damaged to rule that out.
+    /// Rejects the savepoint if the job's own checkpoints show that the job has written output
+    /// since the savepoint, or if they are too damaged to rule that out. `--allow-duplicates` skips
+    /// the rejection.
     fn check_rollback(
         &self,
         savepoint: &Manifest,

@@ -20,11 +20,13 @@ impl Checkpointer<'_> {
                 .checkpoints
                 .savepoint_dir
                 .is_some();
-        // Requests without a location all ask for the same folder, which is written only once.
+        // Requests without a location all mean the same folder in `--savepoint-dir`, which must be
+        // written only once.
         requests.retain(|request| !is_automatic || request.location.is_some());
         requests.dedup_by(|a, b| a.location.is_none() && b.location.is_none());
         for SavepointRequest { location, reply } in requests {
-            // The send fails if the requester is not waiting, and an error then becomes a notice.
+            // The send fails if the requester is not waiting for the result. An error is then
+            // logged instead.
             if let Err(Err(error)) = reply.send(self.export(location)) {
                 self.coordinator
                     .notify(&format!("error: no savepoint was written: {error}"));
@@ -70,7 +72,8 @@ impl Checkpointer<'_> {
             is_savepoint: true,
             ..self.protocol.latest().manifest.clone()
         };
-        // The checkpoint's output is already published, so a restore has nothing to commit.
+        // The checkpoint's output is already published, so its committables (the descriptions of
+        // staged output) are dropped, and a restore has nothing to commit.
         savepoint.clear_committables();
         savepoint.add_rejected(&self.rejected_since_latest());
         self.sinks.detach(&mut savepoint)?;

@@ -1,5 +1,5 @@
-//! What a job uses of its machine. The simulator, which tests jobs under crashes, replaces all of
-//! it.
+//! The machine's resources that a job uses: the wall clock, the disk and memory. The simulator,
+//! which tests jobs under crashes, replaces all of them.
 
 mod disk;
 mod spill;
@@ -25,10 +25,10 @@ pub trait Environment: Send + Sync {
     fn disk(&self) -> Arc<dyn Disk>;
 
     /// Returns a memory budget for one attempt (one run of the job between restarts). The budget
-    /// calls `notify` when it first spills.
+    /// calls `notify` with a message for the user when state is first spilled to disk.
     fn budget(&self, options: &RunOptions, notify: &Notifier) -> Arc<MemoryBudget>;
 
-    /// Returns a random number that tells this run of the job from any other.
+    /// Returns a random number that distinguishes this process's run of the job from any other run.
     fn token(&self) -> u32;
 }
 

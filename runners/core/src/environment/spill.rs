@@ -1,4 +1,7 @@
 //! The memory budget of a job, and the folder for the state that does not fit in memory.
+//!
+//! To *spill* is to move state from memory to a file. A *worker* is one parallel instance of a
+//! stage (a chain of steps between two shuffles).
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -13,10 +16,11 @@ use super::spill_file::{BlockFile, TemporaryFile};
 use crate::options::RunOptions;
 use crate::sync::lock;
 
-/// The most temporary files that a job has open. Further spill files share them.
+/// The most temporary files that a job has open. Beyond this number, several spill files are stored
+/// in one temporary file.
 const MAX_OPEN_FILES: usize = 64;
 
-/// The memory that is set aside for each worker's buffers, which its state does not count.
+/// The memory that is set aside for each worker's buffers, and is not available for state.
 const RESERVED_BYTES_PER_WORKER: u64 = 1 << 20;
 
 /// Returns the memory budget of one attempt (one run of the job between restarts) in this process.

@@ -1,5 +1,6 @@
 //! Stores many spill files in one temporary file of the operating system, so that a job needs few
-//! file descriptors. The temporary file is divided into *blocks*, and a spill file is a list of blocks.
+//! file descriptors. The temporary file is divided into *blocks*, and a spill file is a list of
+//! blocks. A *spill file* holds state that does not fit in memory.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -73,8 +74,8 @@ impl BlockFile {
         }
     }
 
-    /// Divides the `length` bytes at `offset` among blocks. For each part, seeks to the part and calls
-    /// `transfer` with its range within those bytes.
+    /// Divides the `length` bytes at `offset` among blocks. For each part, seeks to the part and
+    /// calls `transfer` with its range within those bytes.
     fn for_each_part(
         &self,
         offset: u64,

@@ -1,8 +1,9 @@
 //! Lays out a pipeline's steps on a grid, for a drawing that runs from top to bottom.
 //!
-//! A *lane* is a column of the grid. A step continues the lane of one of its inputs if it can. A
-//! lane stays reserved until all the steps that read its last step have been placed. So an edge
-//! runs straight down its lane, turns only just above its end, and never crosses a step.
+//! A *lane* is a column of the grid. Where possible, a step is placed in the same lane as one of
+//! its inputs. The lane below a step stays empty until all the steps that read that step have been
+//! placed. So an edge runs straight down from its producer, turns only just above its consumer, and
+//! never crosses a step.
 
 use panewise_sdk::graph::Graph;
 

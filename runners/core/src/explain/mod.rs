@@ -1,8 +1,10 @@
-//! `--explain`: the fused plan as text, DOT or SVG.
+//! Implements `--explain`, which prints the job's stages and steps as text, DOT or SVG.
 //!
-//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *fast
-//! path* is an optimisation of a grouping, such as combining before the shuffle. A stage's node
-//! that has a `target_stage` only sends elements to that later stage.
+//! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *worker*
+//! is one parallel instance of a stage. A *grouping* is a step that groups by key and window. A
+//! *fast path* is an optimisation of a grouping, such as combining before the shuffle. A stage's
+//! `nodes` are its operators. A node that has a `target_stage` only sends elements to that later
+//! stage.
 
 pub mod layout;
 
@@ -59,8 +61,8 @@ fn describe_setting(value: &Value) -> String {
     }
 }
 
-/// Describes a step's windows. For a step with state on a stream, adds the trigger, mode and
-/// lateness that apply. For a source, says only whether it is bounded.
+/// Describes a step's windows. For a step with state on a stream, adds the trigger, accumulation
+/// mode and allowed lateness that apply. For a source, says only whether it is bounded.
 pub fn windowing(step: &Step) -> String {
     let strategy = &step.input.strategy;
     if step.source().is_some() {
@@ -104,7 +106,7 @@ pub fn windowing(step: &Step) -> String {
 
 impl Plan {
     /// Describes the plan's stages and steps, with each step's windowing and the fast paths that
-    /// the step starts on. No input is read, and no output is written.
+    /// are on when the step starts. No input is read, and no output is written.
     pub fn explain(&self, format: Explain) -> Result<String> {
         let ignore_notices: Notifier = Arc::new(|_: &str| {});
         let attempt = self.new_attempt(&LocalEnvironment::default(), &ignore_notices);

@@ -5,7 +5,8 @@ use panewise_sdk::Result;
 use crate::control::ControlHandle;
 use crate::status::JobStatus;
 
-/// Watches, stops, drains or saves a job from anywhere. See [`Job::control`](super::Job::control).
+/// Reads a job's status, stops or drains the job, or takes a savepoint, from any thread. See
+/// [`Job::control`](super::Job::control).
 #[derive(Clone, Default)]
 pub struct JobControl(pub(super) ControlHandle);
 
@@ -15,14 +16,15 @@ impl JobControl {
         self.0.status()
     }
 
-    /// Waits until the job has restored its state and its live views (the tables that the
-    /// application queries), and takes input. It returns an error if the job has failed.
+    /// Waits until the job has restored its state and is ready for input. The restored state
+    /// includes the job's live views (the tables that the application queries). Returns an error if
+    /// the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.ready()
     }
 
-    /// Ends the job as soon as it has processed what the application has fed it. Open windows do
-    /// not fire.
+    /// Ends the job as soon as it has processed the elements that the application has already sent
+    /// to its sources. Open windows do not fire.
     ///
     /// With `--checkpoint-dir` the job first takes a checkpoint and commits its output, and can be
     /// resumed from there. Without checkpoints, output that waits to be published is thrown away.
@@ -33,14 +35,14 @@ impl JobControl {
     /// Stops reading, as if every input ended here. All windows fire, and the job finishes for
     /// good.
     ///
-    /// What the application has fed the job is processed first.
+    /// The elements that the application has already sent to the job's sources are processed first.
     pub fn drain(&self) {
         self.0.drain();
     }
 
-    /// Takes a checkpoint, commits its output, and copies it to a new path or URL, while the job
-    /// goes on. The request is made at once, so [`stop`](Self::stop) may be called before the
-    /// future is awaited.
+    /// Takes a checkpoint, commits its output, and copies the checkpoint to a new path or URL,
+    /// while the job goes on. The request is made at once, so [`stop`](Self::stop) may be called
+    /// before the future is awaited.
     pub fn savepoint(&self, location: &str) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.savepoint(location)
     }

@@ -1,4 +1,8 @@
 //! The handle on a job that runs in the background.
+//!
+//! To *stop* a job is to end it with its windows open, so that it can resume from a checkpoint. To
+//! *drain* a job is to end its sources, fire every window and finish for good. A *worker* here is a
+//! process that a cluster starts by running this same program again.
 
 mod control;
 mod os_signals;
@@ -27,8 +31,8 @@ use supervisor::{Assignment, Supervisor};
 /// The stack size of a worker's thread, which is the usual size for a main thread.
 const WORKER_STACK_BYTES: usize = 8 << 20;
 
-/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping it
-/// stops the job, and blocks until the job has ended.
+/// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping the
+/// handle stops the job, and blocks until the job has ended.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -85,7 +89,7 @@ impl Job {
         self.control.status()
     }
 
-    /// Waits until the job takes input. See [`JobControl::ready`].
+    /// Waits until the job is ready for input. See [`JobControl::ready`].
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.control.ready()
     }
@@ -127,17 +131,18 @@ impl Future for Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.control.stop();
-        // The program may be about to exit, and unfinished files must be gone by then.
+        // The program may be about to exit, and the sinks must have removed their unfinished files
+        // by then.
         self.join_thread();
     }
 }
 
 /// Starts a planned job in the background.
 ///
-/// If the job `owns_process`, it obeys the process's signals and logs to standard error. `observer`
-/// creates what watches the job, such as the console, and is called only if this process runs or
-/// submits the job. In a process that a cluster has started as one of the job's workers, this
-/// function does not return.
+/// If `owns_process` is set, as under `run_main`, the job handles the process's signals, such as
+/// Ctrl-C, and logs to standard error. `observer` creates the code that watches the job, such as
+/// the console behind `--ui`, and is called only if this process runs or submits the job. In a
+/// process that a cluster has started as one of the job's workers, this function does not return.
 pub fn start(
     PlannedJob { plan, runner }: PlannedJob,
     owns_process: bool,
@@ -169,8 +174,8 @@ pub fn start(
     })
 }
 
-/// Decides what this process does with a job. Prints the plan for `--explain`. In one of the job's
-/// workers, does the work and exits.
+/// Decides what this process does with a job. Prints the plan for `--explain`. If this process is
+/// one of the job's workers, runs the worker and then exits the process.
 fn assign(plan: &Plan, runner: Arc<dyn Runner>) -> Result<Assignment> {
     if let Some(format) = plan.options.explain {
         // The reader of standard output may have closed the pipe.

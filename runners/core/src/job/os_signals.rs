@@ -1,16 +1,19 @@
-//! Handles the operating system's signals for a job that is the whole program.
+//! Handles the operating system's signals for a job that was started with `run_main`. Such a job is
+//! the main work of a command-line program. A job that an application starts with `run` or `spawn`
+//! leaves signals to the application.
 //!
 //! SIGINT and SIGTERM stop the job, SIGUSR1 asks for a savepoint, and SIGUSR2 drains the job.
 //!
-//! To *drain* a job is to end its sources, fire every window and finish for good. A stop leaves the
-//! windows open, so that the job can resume.
+//! To *stop* a job is to end it with its windows open. A job with checkpoints first takes a last
+//! checkpoint, from which it can resume. To *halt* a job is to stop its tasks at once, without a
+//! last checkpoint. To *drain* a job is to end its sources, fire every window and finish for good.
 
 use std::convert::Infallible;
 use std::io;
 
 use crate::control::ControlHandle;
 
-/// Stops the job after its checkpoint, or at once if the job has already been told to stop.
+/// Asks the job to stop. If the job is already stopping, as at a second Ctrl-C, halts it instead.
 fn stop(control: &ControlHandle) {
     if control.is_stopping() {
         control.halt()

@@ -1,9 +1,14 @@
 //! Runs a job in the background: gives its runner a thread, and attends to signals, observers and
 //! the stop timeout.
 //!
-//! The supervisor has a runtime of its own, for timers, signals and the I/O of users' streams.
-//! Nothing that can block runs there, so no closure, sink or store can keep the job from being
-//! stopped.
+//! The supervisor has a Tokio runtime of its own, for timers, signals and the I/O of the async
+//! streams that users' sources read. Nothing that can block runs there, so no closure, sink or
+//! store can keep the job from being stopped.
+//!
+//! To *stop* a job is to end it with its windows open, after a last checkpoint if the job takes
+//! checkpoints. To *halt* a job is to stop its tasks at once, without a last checkpoint. A source
+//! has *caught up* when it has read all the input that is new since the job's last run. A *notice*
+//! is a log message for whoever operates the job.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -32,8 +37,8 @@ use crate::terminal;
 /// How often the supervisor looks whether a job's sources have caught up.
 const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Watches a running job, as the console does. An observer reads the plan's metrics, and may store
-/// its diagnosis of the job there.
+/// Watches a running job, as the console behind `--ui` does. An observer reads the plan's metrics,
+/// and may store there its findings about what delays the job's output.
 pub trait Observer: Send {
     /// Watches the job for as long as the future is polled. The future must not block. An error
     /// ends the job.
@@ -62,7 +67,8 @@ pub(super) struct Supervisor {
     pub(super) plan: Arc<Plan>,
     pub(super) control: ControlHandle,
     pub(super) observer: Option<Box<dyn Observer>>,
-    /// Whether the job is the whole program, and so may take its signals and its terminal.
+    /// Whether the job was started with `run_main`, and so handles the process's signals and writes
+    /// to standard error.
     pub(super) owns_process: bool,
 }
 
@@ -115,7 +121,8 @@ impl Supervisor {
             } => (runner, worker_manifest),
             Assignment::Skip(ending) => return Ok(ending),
         };
-        // Signals are caught before any sink makes a file that would have to be removed.
+        // The signal handlers are installed before any sink creates a file, so that Ctrl-C cannot
+        // kill the process and leave an unfinished file behind.
         let mut signals = None;
         if self.owns_process {
             signals = Some(os_signals::handle_signals(self.control.clone()).map_err(cannot_start)?);
@@ -168,7 +175,9 @@ impl Supervisor {
         }
     }
 
-    /// Stops the job and sets `has_caught_up`, once the sources that ask for that have caught up.
+    /// If any source is set to stop the job when it has caught up, waits until all such sources
+    /// have caught up and all finite sources have ended. Then sets `has_caught_up` and stops the
+    /// job.
     async fn stop_when_caught_up(&self, has_caught_up: &Cell<bool>) -> Infallible {
         if self.plan.stops_when_caught_up() {
             while self.control.status() != JobStatus::Running || !self.plan.has_caught_up() {
@@ -180,8 +189,8 @@ impl Supervisor {
         pending().await
     }
 
-    /// Halts the job, without a checkpoint, if it has been told to stop and has not ended in time.
-    /// Otherwise the future never completes.
+    /// Waits until the job is told to stop, and then halts the job if it has not ended within its
+    /// stop timeout. The future never completes unless the job is told to stop.
     async fn halt_if_stop_times_out(&self) {
         self.control.stopped().await;
         let mut halted = pin!(async {
@@ -189,7 +198,8 @@ impl Supervisor {
                 self.control.stopped().await;
             }
         });
-        // Input that cannot be read again is processed for as long as elements keep moving.
+        // If the job holds input that cannot be read again, the timeout starts over for as long as
+        // elements keep moving.
         let mut moved = self.elements_moved();
         while timeout(self.plan.stop_timeout(), &mut halted)
             .await

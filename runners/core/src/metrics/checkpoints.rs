@@ -1,4 +1,7 @@
-//! The counts of a job's checkpoints.
+//! Statistics about a job's checkpoints.
+//!
+//! A *run* is one execution of the program, including any automatic restarts after failures. A
+//! *worker* is one parallel instance of a stage (a chain of steps between two shuffles).
 
 use std::time::Duration;
 

@@ -4,7 +4,10 @@
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. An
 //! *observer* is code that watches a running job, such as the console behind `--ui`. A *probe* is
 //! the shared memory in which a stage shows what it is doing. *Rejects* are dead letters: records
-//! that a source cannot decode or a sink cannot write.
+//! that a source cannot decode or a sink cannot write. A *stage* is a chain of steps between two
+//! shuffles, like an operator chain in Flink. A *worker* is one parallel instance of a stage. The
+//! *leader* is the process that coordinates a job on a cluster. A *notice* is a log message for
+//! whoever operates the job. "By step" means indexed by the step's position in the graph.
 
 mod checkpoints;
 mod finding;
@@ -47,11 +50,13 @@ pub struct Counts {
     pub late: u64,
     /// Elements dropped as too late.
     pub dropped: u64,
-    /// Elements kept in a session, although they may have belonged to an expired session.
+    /// Elements kept in a session window, although they might have merged with a session that had
+    /// already expired.
     pub stragglers: u64,
     /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
-    /// Elements stamped too far ahead to move the watermark.
+    /// Elements that did not advance the watermark, because their event times were too far ahead of
+    /// the wall clock or of neighbouring elements.
     pub premature: u64,
     /// Timers that never fired, because they were set while the input was ending or their state was
     /// expiring.
@@ -97,9 +102,10 @@ pub struct MetricsState {
     restored: Vec<Counts>,
     /// The counters of each operator instance in this process.
     instances: Vec<InstanceCounters>,
-    /// What each sink's commits have counted in this attempt, by step.
+    /// By step: what each sink has counted while committing in this attempt, which is the records
+    /// that its server rejected.
     commits: BTreeMap<usize, Arc<Counters>>,
-    /// Whether too-late elements are kept, for the test kit.
+    /// Whether the elements that are dropped as too late are recorded, so that tests can show them.
     pub records_dropped_elements: bool,
     /// The statistics of this run's checkpoints.
     pub checkpoints: CheckpointReport,
@@ -111,19 +117,20 @@ pub struct MetricsState {
     pub start_up: Duration,
     /// The probe of each stage instance.
     pub probes: Vec<Arc<StageProbe>>,
-    /// The listener that sees the batches which enter and leave each grouping. Only stages that are
-    /// built after this field is set use the listener.
+    /// The listener that sees the batches which enter and leave each grouping (a step that groups
+    /// by key and window). Only stages that are built after this field is set use the listener.
     pub grouping_listener: Option<Arc<dyn GroupingListener>>,
     /// How many attempts have begun. The probes and the instances' counters belong to the latest
     /// attempt.
     pub attempts: u64,
     /// When the checkpoint that is in progress began.
     pub checkpoint_began: Option<Instant>,
-    /// The latest diagnosis, with problems first.
+    /// The latest findings about what delays the job's output or drops its input. Findings that are
+    /// problems come before those that only inform.
     pub findings: Vec<Finding>,
     /// The address at which `--ui` listens.
     pub page: Option<SocketAddr>,
-    /// The URL that opens the web page. The URL may contain the page's token.
+    /// The URL that opens the web page. The URL may contain the page's access token.
     pub page_url: Option<String>,
     /// The number, wall-clock time and size in bytes of each of the latest checkpoints, oldest
     /// first.
@@ -151,7 +158,8 @@ pub struct Failure {
     pub text: String,
 }
 
-/// What one or several processes have counted since their attempt began.
+/// The metrics that one or several of a cluster's worker processes have reported since their
+/// attempt began.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RemoteMetrics {
     /// The counts and lag of each step, by step.
@@ -160,16 +168,17 @@ pub struct RemoteMetrics {
     pub statuses: BTreeMap<usize, OperatorStatus>,
     /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
-    /// Whether the job's sources have read all the input of this run. Only the leader sets this.
+    /// Whether the job's sources have read all the input that this run should read, so that a job
+    /// which stops when it has caught up can stop. Only the leader sets this field.
     pub has_caught_up: bool,
 }
 
-/// What one or several processes have counted of one step.
+/// The metrics of one step, from one or several of a cluster's worker processes.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepMetrics {
     /// The counts of the step's elements.
     pub counts: Counts,
-    /// How much input waits to be read, if the step is a source that knows.
+    /// How much input waits to be read, if the step is a source that can measure its backlog.
     pub lag: Option<u64>,
     /// How many of a source's instances have read all the input of this run.
     pub finished_readers: usize,
@@ -329,7 +338,7 @@ impl MetricsState {
         counts
     }
 
-    /// Returns how much input waits for a source, if the source knows.
+    /// Returns how much input waits for a source, if the source can measure its backlog.
     pub fn lag(&self, step: usize) -> Option<u64> {
         let remote = self.remote.steps.get(&step).and_then(|remote| remote.lag);
         self.local_counters(step)

@@ -3,9 +3,10 @@
 //! A stage always records which operator it is in. It publishes statuses and samples keys only when
 //! the observer asks. A *router* is the operator that sends a stage's elements into a shuffle.
 //!
-//! A *probe* is the shared memory in which a stage shows what it is doing. An *observer* is code
-//! that watches a running job, such as the console behind `--ui`. The *tap* is the observer's
-//! listener for the batches that enter and leave each grouping.
+//! A *probe* is the shared memory in which a stage shows what it is doing. A *stage* is a chain of
+//! steps between two shuffles, like an operator chain in Flink. An *observer* is code that watches
+//! a running job, such as the console behind `--ui`. A *grouping* is a step that groups by key and
+//! window.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -77,7 +78,7 @@ impl StageProbe {
     }
 
     /// Samples keys from a batch that a router is about to be given, and shows the batch to the
-    /// tap. Does nothing for other operators.
+    /// grouping listener. Does nothing for other operators.
     pub(crate) fn observe_input(&self, position: usize, batch: &AnyBatch) {
         let operator = &self.nodes[position];
         if !operator.is_router {
@@ -126,8 +127,8 @@ impl StageProbe {
         }
     }
 
-    /// Shows the tap a batch that the stage's first operator has emitted, if that operator is a
-    /// grouping.
+    /// Shows the grouping listener a batch that the stage's first operator has emitted, if that
+    /// operator is a grouping.
     pub(crate) fn observe_output(&self, batch: &AnyBatch) {
         if let Some([_, panes]) = self.nodes[0]
             .key_inspector
@@ -146,7 +147,8 @@ pub trait GroupingListener: Send + Sync {
     /// Returns whether the listener wants the elements that enter the grouping `step`.
     fn is_listening(&self, step: usize) -> bool;
 
-    /// Sees a batch that one sender is about to route to the grouping `step`.
+    /// Sees a batch that one sender is about to route to the grouping `step`. A sender is one
+    /// upstream instance, and `find` searches the batch for a key.
     fn see_elements(&self, sender: usize, find: FindKey, batch: &AnyBatch);
 
     /// Sees a batch of panes that the grouping `step` has emitted.

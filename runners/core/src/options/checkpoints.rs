@@ -1,4 +1,7 @@
-//! The flags that make a job durable.
+//! The command-line flags for checkpoints, savepoints, restarts and delivery guarantees.
+//!
+//! A *manifest* is the file that describes one checkpoint. `Error::refused` makes a validation
+//! error with the given code.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,9 @@
 //! The flags that choose and tune a runner.
+//!
+//! A *worker* is one parallel instance of a stage (a chain of steps between two shuffles). On a
+//! cluster, each worker is a process. A *batch* is a group of elements that moves between steps as
+//! a unit, like a Beam bundle. A *job file* is a pipeline written in YAML. The *fused plan* is the
+//! pipeline's steps, divided into stages.
 
 mod checkpoints;
 mod runner_flags;
@@ -20,7 +25,8 @@ const DEFAULT_BUFFER: usize = 16;
 
 /// The size that is assumed for an element, to decide how many fit in memory.
 const ASSUMED_ELEMENT_BYTES: u64 = 256;
-/// The bytes that the batches in flight may take, however low the memory limit is.
+/// The least memory that is allowed for the batches in flight between workers, however low the
+/// memory limit is.
 const MIN_BYTES_IN_FLIGHT: u64 = 16 << 20;
 
 /// The options that say how to run a pipeline. None of them changes the result.
@@ -98,8 +104,8 @@ pub struct RunOptions {
 /// The part of [`RunOptions`] that says how a cluster runs the program as its workers. Local
 /// runners ignore it.
 ///
-/// Each worker runs `main` until it reaches the job. If `arguments` or `payload` is set, the job
-/// must be the first cluster job that the workers reach.
+/// Each worker runs `main` until it reaches the call that starts the job. If `arguments` or
+/// `payload` is set, that job must be the first job for a cluster runner that the workers reach.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkerOptions {
@@ -107,8 +113,8 @@ pub struct WorkerOptions {
     pub arguments: Option<Vec<String>>,
     /// What [`worker_payload`](crate::worker_process::worker_payload) returns in the workers.
     pub payload: Option<Vec<u8>>,
-    /// Whether the job's state is known to be tiny, so that the cluster need not open a database
-    /// for it.
+    /// Whether the job's state is known to be tiny, so that the cluster need not open a database,
+    /// such as RocksDB, for that state.
     pub has_small_state: bool,
 }
 
@@ -177,14 +183,15 @@ impl RunOptions {
     }
 
     /// Lowers `buffer` and then `batch_size`, until the batches in flight between `workers` workers
-    /// take an eighth of the given memory limit. A value that differs from its default is kept.
+    /// take an eighth of `memory_limit`. Does nothing without a memory limit, and does not lower an
+    /// option that the user has changed from its default.
     pub(crate) fn fit_batches_in_memory(&mut self, workers: usize) {
         let Some(limit) = self.memory_limit else {
             return;
         };
         let bytes = (limit / 8).max(MIN_BYTES_IN_FLIGHT) / workers.max(1) as u64;
         let elements = usize::try_from(bytes / ASSUMED_ELEMENT_BYTES).unwrap_or(usize::MAX);
-        // A worker has two batches in hand, besides those in its queues.
+        // Besides the batches in its queues, a worker holds two batches that it is processing.
         if self.buffer == DEFAULT_BUFFER {
             self.buffer = (elements / self.batch_size.max(1))
                 .saturating_sub(2)

@@ -2,7 +2,9 @@
 //!
 //! A *stage* is the steps between two shuffles, and its *root* is its first step. A *router* is the
 //! operator that sends a stage's elements into a shuffle. `needs.order` says that a later step
-//! depends on the order of arrival.
+//! depends on the order of arrival. An *instance* (or *worker*) is one parallel copy of a stage. To
+//! *spread* a source is to add a reshuffle after it, so that the later steps can have more
+//! instances than the source has.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,8 +34,8 @@ pub(super) struct StatedParallelism<'a> {
 }
 
 /// Returns the stages of a graph, each after the stages that feed it. Adds a reshuffle after each
-/// source that has too few splits and gains from one. [`Plan::new`](super::Plan::new) describes
-/// `readers`.
+/// source that has fewer instances than the parallelism, if `gains_from_spreading` holds.
+/// [`Plan::new`](super::Plan::new) describes `readers`.
 pub(super) fn plan_stages(
     graph: &mut Graph,
     parallelism: usize,
@@ -75,8 +77,8 @@ pub(super) fn plan_stages(
                             instances,
                             factory,
                         });
-                        // A source's elements may lack serde, so they cannot be spread over the
-                        // processes of a cluster.
+                        // The type of a source's elements need not be serializable, so the elements
+                        // cannot be spread over the processes of a cluster.
                         if instances < wanted
                             && !placement.is_cluster()
                             && gains_from_spreading(graph, step)

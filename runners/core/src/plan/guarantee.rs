@@ -2,8 +2,9 @@
 //!
 //! A source's `Rereading` says whether it can read its input again: `Always`, `InNewRun` (only when
 //! the program is run again), by `Redelivery` of unacknowledged messages, or `Never`. A sink with
-//! `Delivery::Staged` publishes its output only when it commits. `Error::refused` makes a
-//! validation error with the given code.
+//! `Delivery::Staged` publishes its output only when it commits. A sink with `Delivery::Whole`
+//! publishes only when the job ends for good. `is_durable` says whether the job has checkpoints.
+//! `Error::refused` makes a validation error with the given code.
 
 use std::fmt;
 
@@ -153,7 +154,8 @@ fn sink_guarantee(
     })
 }
 
-/// Fails if a job that stops when it has caught up could not resume, or has an output file that
+/// Validates a job that stops by itself once a source has read all the input that is new since the
+/// last run. Fails if such a job has no checkpoints to resume from, or writes a single file, which
 /// would appear only when the job ends for good.
 fn check_resumable_runs(graph: &Graph, is_durable: bool) -> Result<()> {
     let stops_job = |step: &&Step| step.source().is_some_and(|info| info.stops_when_caught_up);
@@ -186,8 +188,8 @@ fn check_resumable_runs(graph: &Graph, is_durable: bool) -> Result<()> {
     Error::all(errors)
 }
 
-/// Returns the guarantee of each sink that keeps its elements, or an error that lists every reason
-/// why the job cannot run with these options.
+/// Returns the delivery guarantee of each sink that does not discard its elements, or an error that
+/// lists every reason why the job cannot run with these options.
 pub(super) fn promises(
     graph: &Graph,
     options: &RunOptions,
@@ -197,7 +199,8 @@ pub(super) fn promises(
     let mut promises = Vec::new();
     let mut errors = Vec::new();
     for (index, step) in graph.steps().iter().enumerate() {
-        // On a cluster a restart is a new run of the program.
+        // On a cluster, a restart runs the program again in new processes, so this check applies
+        // only to local jobs.
         if options.checkpoints.restarts > 0
             && !placement.is_cluster()
             && step.source().is_some_and(|source| {

@@ -5,7 +5,12 @@
 //! into the stage of each input. A stage's first step is its *root*. A *router* is the operator
 //! that sends a stage's elements into a shuffle, and so to the root of a later stage.
 //!
-//! A *test script* is a test input that lists elements and watermark advances in order.
+//! A *worker* is one parallel instance of a stage. A *test script* is a test input that lists
+//! elements and watermark advances in order.
+//!
+//! To *stop* a job is to end it with its windows open. To *halt* a job is to stop its tasks at
+//! once, without a last checkpoint. A source has *caught up* when it has read all the input that is
+//! new since the job's last run.
 
 mod fusion;
 mod guarantee;
@@ -28,15 +33,15 @@ use crate::options::RunOptions;
 use crate::status::Ending;
 pub use guarantee::SinkGuarantee;
 
-/// How long a stop waits for a sink whose reader, the application or the console, may have stopped
-/// reading.
+/// How long a stop waits for a sink that the application reads, or that writes to standard output.
+/// The reader of such a sink may have stopped reading.
 const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The default memory limit of a worker on a cluster, which shares its machine with an unknown
 /// number of others.
 const WORKER_MEMORY: u64 = 1 << 30;
 
-/// A job gets at most one thread for this many bytes of its memory limit.
+/// The job's memory limit is divided by this size to give the greatest number of threads.
 const MEMORY_PER_THREAD: u64 = 32 << 20;
 /// The number of threads that are allowed, however low the memory limit is.
 const MIN_THREAD_LIMIT: u64 = 2;
@@ -82,12 +87,12 @@ pub struct Plan {
     pub(crate) options: RunOptions,
     pub(crate) metrics: JobMetrics,
     placement: Placement,
-    /// Whether a stage takes the steps of a test script in their order, whichever senders they come
-    /// from.
+    /// Whether each stage processes the entries of a test script in the script's order, even if
+    /// they arrive from different upstream instances.
     pub(crate) follows_script_order: bool,
     /// The delivery guarantee of each sink that does not discard its elements.
     promises: Vec<SinkGuarantee>,
-    /// The parallelism of the steps that do not state their own.
+    /// The parallelism of the steps that do not set their own.
     parallelism: usize,
 }
 
@@ -123,7 +128,8 @@ pub(crate) struct NodeOutput {
     pub(crate) output: usize,
 }
 
-/// A [`Plan`] as plain data, which survives any serde format that describes itself.
+/// A [`Plan`] as serializable data, which works with any self-describing serde format, such as
+/// JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PlanDescription {
     /// The steps, with their windows and triggers.
@@ -180,9 +186,8 @@ impl Plan {
         })
     }
 
-    /// Returns the number of threads on which a local runner should run its workers. That is one for
-    /// each worker, unless the memory limit has no room for the memory that allocators keep for each
-    /// thread.
+    /// Returns the number of threads for a local runner, which is normally the job's parallelism. A
+    /// low memory limit reduces the number, because allocators keep some memory for each thread.
     pub fn threads(&self) -> usize {
         let limit = self.options.memory_limit.unwrap_or(u64::MAX);
         let affordable = (limit / MEMORY_PER_THREAD).max(MIN_THREAD_LIMIT);
@@ -220,7 +225,7 @@ impl Plan {
     }
 
     /// Plans the same pipeline again, with metrics of its own. `readers` has the number of
-    /// instances of each source, by step. Without it, the sources are asked.
+    /// instances of each source, by step. Without `readers`, the sources are asked.
     pub fn replan(
         &self,
         parallelism: usize,
@@ -236,12 +241,14 @@ impl Plan {
         )
     }
 
-    /// Lets no random seed decide the order of work, so that a simulation replays exactly.
+    /// Keeps operators from using random seeds that affect the order of work, so that a simulation
+    /// replays exactly.
     pub fn make_repeatable(&mut self) {
         self.tuning.repeatable = true;
     }
 
-    /// Makes each stage take the steps of a test script in order, whichever senders they come from.
+    /// Makes each stage process the entries of a test script in the script's order, even if they
+    /// arrive from different upstream instances.
     pub fn follow_script_order(&mut self) {
         self.follows_script_order = true;
     }
@@ -260,12 +267,13 @@ impl Plan {
         self.options.buffer
     }
 
-    /// Returns the guarantee that each output has after a crash.
+    /// Returns the delivery guarantee, such as exactly once, of each sink that does not discard its
+    /// elements.
     pub fn promises(&self) -> &[SinkGuarantee] {
         &self.promises
     }
 
-    /// Returns the plan as plain data.
+    /// Returns the plan as serializable data.
     pub fn describe(&self) -> PlanDescription {
         let stages = self.stages.iter().map(|stage| {
             let fused = stage
@@ -364,14 +372,16 @@ impl Plan {
     pub(crate) fn has_caught_up(&self) -> bool {
         let metrics = self.metrics.lock();
         if self.placement.is_cluster() {
-            // Only the cluster's leader knows how many instances each source has.
+            // Only the leader, which is the process that coordinates a cluster job, knows how many
+            // instances each source has.
             return metrics.remote.has_caught_up;
         }
         self.has_read_all(|step| metrics.finished_readers(step))
     }
 
-    /// Returns whether all finite sources have ended, and all sources that stop the job when they
-    /// have caught up have done so. `finished_readers` counts such instances of a step.
+    /// Returns whether every finite source has ended, and every source that is set to stop the job
+    /// has caught up. Given a source's step, `finished_readers` returns how many of its instances
+    /// have ended or caught up.
     pub fn has_read_all(&self, finished_readers: impl Fn(usize) -> usize) -> bool {
         self.stages.iter().all(|stage| {
             let root = stage.nodes[0].step;

@@ -2,9 +2,11 @@
 //!
 //! The protocol is a state machine, and its *driver* is the code that feeds it events and carries
 //! out its actions. An *attempt* is one run of the job, from a start or a restore until the job
-//! ends or fails. A *task* is one running instance of a stage. A *manifest* describes one
-//! checkpoint. A *committable* (`receipts` in the code) describes output that a sink has staged but
-//! not yet published. A *log segment* is one stored piece of a step's keyed state.
+//! ends or fails. A *task* is one running instance of a stage (a chain of steps between two
+//! shuffles). A *manifest* describes one checkpoint. A *committable* (`receipts` in the code)
+//! describes output that a sink has staged but not yet published. A *log segment* is one stored
+//! piece of a step's keyed state. `Publish` is the trait through which a sink takes part in
+//! checkpoints. To *drain* a job is to end its sources, fire every window and finish for good.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use crate::status::Ending;
 pub enum Event {
     /// A task has passed a barrier, or has finished.
     TaskSnapshot {
-        /// The number of the task among all the job's.
+        /// The task's number among all the job's tasks.
         task: usize,
         /// The task's snapshot.
         snapshot: TaskSnapshot,
@@ -36,7 +38,8 @@ pub enum Event {
         /// The number of the checkpoint.
         id: u64,
     },
-    /// Any later restore will know that the latest checkpoint has been committed.
+    /// The commit of the latest checkpoint has been recorded durably, so that no restore repeats
+    /// it.
     CommitRecorded,
     /// The attempt has failed or been stopped, and its tasks have ended.
     AttemptAbandoned,
@@ -55,7 +58,8 @@ pub enum Action {
     Store {
         /// The checkpoint.
         checkpoint: Arc<Checkpoint>,
-        /// Whether its output has been published, which happens only if it has been stored before.
+        /// Whether the checkpoint's output has already been published. That happens only on a
+        /// cluster engine, where the job's last checkpoint is stored again at each later barrier.
         is_committed: bool,
     },
     /// Call `Publish::commit` of every sink, which publishes its staged output.
@@ -83,7 +87,7 @@ pub enum Action {
     End(Ending),
 }
 
-/// A checkpoint that has been matched to the pipeline.
+/// A checkpoint whose state has been assigned to the pipeline's steps.
 pub struct Checkpoint {
     /// The checkpoint as it is stored.
     pub manifest: Manifest,
@@ -108,7 +112,8 @@ pub struct AlignedBarrier {
     pub is_draining: bool,
     /// Whether the driver stops the job at this checkpoint.
     pub stops: bool,
-    /// By step: what this attempt's commits have counted, such as records that a server rejected.
+    /// For each step, what it has counted while committing in this attempt, such as records that a
+    /// sink's server rejected.
     pub commit_counts: Vec<Counts>,
 }
 

@@ -15,17 +15,20 @@
 //! A crash before `Store` has taken effect leaves only staged output that no checkpoint names.
 //! After that point, a restore commits the same committables again.
 //!
-//! A cluster engine may abort a checkpoint, and may lose, delay or repeat the notice that one is
-//! stored. So a checkpoint takes over the committables of its predecessor if that was never
-//! committed, and only the latest checkpoint is ever committed. Each stored manifest therefore has
-//! exactly the committables of one commit, which a restore can repeat.
+//! A cluster engine, such as Flink, may abort a checkpoint, and may lose, delay or repeat the
+//! notice that a checkpoint is stored. So a checkpoint takes over the committables of its
+//! predecessor if the predecessor was never committed, and only the latest checkpoint is ever
+//! committed. Each stored manifest therefore has exactly the committables of one commit, which a
+//! restore can repeat.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! *task* is one running instance of a stage. A *manifest* describes one checkpoint. A
-//! *committable* (`receipts` in the code) describes output that a sink has staged but not yet
-//! published. To *seal* a sink is to make its staged output durable, and to *sweep* it is to remove
-//! staged output that is no longer needed. A step's keyed state is stored as a log of changes, and
-//! `pieces` lists the *segments* of that log.
+//! *task* is one running instance of a stage (a chain of steps between two shuffles). A *manifest*
+//! describes one checkpoint. A *committable* (`receipts` in the code) describes output that a sink
+//! has staged but not yet published. To *seal* a sink is to make its staged output durable, and to
+//! *sweep* a sink is to remove staged output that is no longer needed. A step's keyed state is
+//! stored as a log of changes, and `pieces` lists the *segments* of that log. A sink's *commit
+//! counts* are what it has counted while committing, which is the records that its server
+//! *rejected* and that went to a dead-letter output.
 
 mod messages;
 
@@ -48,7 +51,7 @@ pub struct Protocol {
     job: JobInfo,
     /// The checkpoint that the attempt has started from.
     restored: Arc<Checkpoint>,
-    /// The newest checkpoint, which is the restored one until a barrier has passed.
+    /// The newest checkpoint, which is `restored` until a barrier has passed.
     latest: Arc<Checkpoint>,
     /// By step: the part of this attempt's commit counts that the counts of `latest` include.
     latest_commit_counts: Vec<Counts>,
@@ -64,11 +67,12 @@ pub struct Protocol {
     /// The newest snapshot of each task. A final snapshot stands for its task in all later
     /// checkpoints.
     tasks: Vec<Option<TaskSnapshot>>,
-    /// By step: its keyed-state log, and the committables that no checkpoint has yet.
+    /// By step: the segments of its keyed-state log, and the committables that are in no checkpoint
+    /// yet.
     pending: Vec<StepState>,
     /// Whether any checkpoint of this attempt has had output to commit.
     has_published: bool,
-    /// The steps that have removed what earlier attempts staged.
+    /// The steps that have been swept of the output that earlier attempts staged.
     swept: BTreeSet<usize>,
 }
 
@@ -170,8 +174,9 @@ impl Protocol {
 
     fn on_barrier(&mut self, barrier: &AlignedBarrier) -> Vec<Action> {
         if self.latest.is_last() {
-            // A cluster engine goes on taking checkpoints after the job's last. Each stores that
-            // one again, with the records that its commit has rejected.
+            // A cluster engine goes on sending barriers after the job's last checkpoint. At each of
+            // those barriers the last checkpoint is stored again, with its counts updated for the
+            // records that were rejected while it was committed.
             let mut manifest = self.latest.manifest.clone();
             manifest.add_rejected(&self.rejected_since_latest(&barrier.commit_counts));
             let steps = self.latest.steps.clone();
@@ -291,8 +296,9 @@ impl Protocol {
     /// Returns the action that removes what earlier attempts staged, if any sink is due for that.
     fn sweep_after_commit(&mut self) -> Option<Action> {
         let is_due = |step: &usize| match self.job.storage {
-            // An engine's savepoint refers to staged output. It may be restored until this attempt
-            // has published output to the same sink, which makes the savepoint too old to use.
+            // A savepoint of the engine's refers to output that an earlier attempt staged. The user
+            // may restore that savepoint until this attempt has published output to the same sink,
+            // so the sink is not swept before then.
             StorageOwner::Engine => {
                 !self.swept.contains(step) && !self.latest.steps[*step].receipts.is_empty()
             }

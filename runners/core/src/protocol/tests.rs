@@ -1,8 +1,8 @@
-//! Scripts of events, with the actions that they must give. Crashes and restores are tested with
-//! the simulator.
+//! Tests that feed the checkpoint protocol a sequence of events, and check the actions that it
+//! returns. Crashes and restores are tested elsewhere, with the simulator in `panewise-testing`.
 //!
 //! A *committable* (`receipts` in the code) describes output that a sink has staged but not yet
-//! published.
+//! published. To *sweep* a sink is to remove staged output that is no longer needed.
 
 use panewise_sdk::checkpoint::KeyGroups;
 use panewise_sdk::time::Timestamp;

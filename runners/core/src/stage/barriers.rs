@@ -4,9 +4,11 @@
 //! has sent its barrier or ended. Then each operator is flushed in turn, all operators are
 //! snapshotted, and the barrier is sent on.
 //!
-//! A *sender* is one upstream instance that feeds the stage. A *manifest* describes one checkpoint,
-//! and a *log segment* is one stored file of keyed-state records. An *attempt* is one run of the
-//! job, from a start or a restore until the job ends or fails.
+//! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *sender*
+//! is one upstream instance that feeds the stage. A *manifest* describes one checkpoint, and a *log
+//! segment* is one stored file of keyed-state records. An *attempt* is one run of the job, from a
+//! start or a restore until the job ends or fails. A *piece of work* is one call of `Stage::work`,
+//! which handles about one batch.
 
 use std::time::Duration;
 
@@ -24,8 +26,8 @@ use crate::protocol::{StepSnapshot, TaskSnapshot};
 
 /// What one instance of a stage gives to one checkpoint.
 pub struct StageSnapshot {
-    /// The checkpoint that the snapshot was taken for. A final snapshot has the number after the
-    /// last barrier.
+    /// The checkpoint that the snapshot was taken for. A final snapshot is taken when the stage
+    /// finishes, and has the number after that of the last barrier.
     pub checkpoint: u64,
     /// The data that goes into the manifest. It names no log segment until `records` have been
     /// stored.
@@ -51,7 +53,7 @@ pub(super) struct BarrierAlignment {
     pub(super) flushed: usize,
     /// The last checkpoint that the stage has given a snapshot to.
     passed: u64,
-    /// Whether the last barrier that passed has stopped the job.
+    /// Whether the last barrier that passed was one at which the job stops.
     pub(super) is_stopped: bool,
     /// The key groups that this instance owns.
     groups: KeyGroups,
@@ -61,7 +63,7 @@ pub(super) struct BarrierAlignment {
 
 impl BarrierAlignment {
     /// Returns the state before the first barrier. The attempt's checkpoints are numbered above
-    /// `attempt`.
+    /// `attempt`, which is the attempt's number.
     pub(super) fn new(attempt: u64, groups: KeyGroups) -> Self {
         Self {
             barrier: None,
@@ -113,7 +115,7 @@ impl Stage {
 
     /// Returns whether the stage may be given a sender's next message. A sender is blocked while
     /// the stage waits for the other senders' barriers, or while it is ahead of another sender in a
-    /// test script.
+    /// test script (a test input that lists elements and watermarks in order).
     pub(crate) fn takes_from(&self, sender: usize) -> bool {
         let is_ahead = |reached: &Option<u64>| {
             self.sender_script_positions
@@ -137,7 +139,8 @@ impl Stage {
     pub fn restore(&mut self, position: usize, saved: &RestoredState<'_>) -> Result<()> {
         let running = &mut self.operators[position];
         if position == 0 {
-            // `Flow::More` has the operator resumed without input, to act on its restored state.
+            // `Flow::More` makes the stage call the operator even without input, so that the
+            // operator can act on its restored state.
             running.flow = Flow::More;
         }
         Error::catch(|| running.operator.restore(saved))
@@ -161,8 +164,8 @@ impl Stage {
         Ok(())
     }
 
-    /// Takes a snapshot of every operator. Without a barrier it is the stage's final snapshot,
-    /// which the next checkpoint is the first to use.
+    /// Takes a snapshot of every operator. Without a barrier, this is the final snapshot of a stage
+    /// that has finished. The next checkpoint and all later ones use that snapshot.
     pub(super) fn snapshot(&mut self, barrier: Option<Barrier>, now: Timestamp) -> Result<()> {
         let is_final = barrier.is_none();
         // `closes` makes sinks finish all that they could publish, such as open files.

@@ -1,10 +1,10 @@
 //! Builds one instance of a stage from the plan: creates its operators, and connects their outputs.
 //!
 //! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *sender*
-//! is one upstream instance that feeds the stage, and a *link* is the stage's way to one downstream
-//! instance. A *router* is the operator that sends a stage's elements into a shuffle. A *probe* is
-//! the shared memory in which a stage shows what it is doing. A *node* is the plan for one
-//! operator. The fields of [`Stage`] are explained where the type is defined.
+//! is one upstream instance that feeds the stage, and a *link* is the stage's connection to one
+//! downstream instance. A *router* is the operator that sends a stage's elements into a shuffle. A
+//! *probe* is the shared memory in which a stage shows what it is doing. A *node* is the plan for
+//! one operator. The fields of [`Stage`] are explained where the type is defined.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -83,8 +83,7 @@ impl Stage {
 
         let mut operators = build_operators(plan, stage, index, attempt)?;
         if reads_source {
-            // `Flow::More` has the source resumed, since it has work to do without being given a
-            // batch.
+            // `Flow::More` makes the stage call the source even without input.
             operators[0].flow = Flow::More;
         }
         let links = stage_plan
@@ -197,9 +196,10 @@ fn build_operators(
                     .push(OperatorInput { position, input });
             }
         }
-        // A router may hold batches back to send a window's retractions and new pane together
-        // (`whole_firings`). When extra checks are on (`Tuning::checked`), it also encodes and
-        // decodes each batch (`round_trip`), to show what serde loses.
+        // A router may hold batches back to send a window's new pane and the retractions of its
+        // earlier panes together (`whole_firings`). When extra checks are on (`Tuning::checked`),
+        // it also encodes and decodes each batch (`round_trip`), so that tests notice any data that
+        // serialization loses.
         let destination = if node.target_stage.is_some() {
             let first = next_link;
             next_link += count;

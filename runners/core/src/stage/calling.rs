@@ -3,10 +3,12 @@
 //! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
 //! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline.
 //!
-//! A *router* is the operator that sends a stage's elements into a shuffle. A *link* is its way to
-//! one downstream instance. A *firing* is the retractions and the new pane that a window emits
-//! together. The `PaneSampler` keeps a few panes, with which a restore detects changed closures. A
-//! *script step* is one action of a test script, such as an element or a watermark advance.
+//! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *router*
+//! is the operator that sends a stage's elements into a shuffle. A *link* is a router's connection
+//! to one downstream instance. A *firing* is what a window emits at once: the retractions that
+//! cancel its earlier panes, and its new pane. The `PaneSampler` keeps a few panes, with which a
+//! restore detects changed closures. A *script step* is one action of a test script, such as an
+//! element or a watermark advance.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
@@ -116,8 +118,8 @@ impl Stage {
                                 .queue
                                 .push_back((reader.input, batch));
                         };
-                        // A collection has several readers only if its handle was cloned, which set
-                        // the cloner.
+                        // An output has several readers only if the user cloned its `PCollection`,
+                        // and cloning sets `cloner`, the function that copies a batch.
                         if let Some(clone) = cloner {
                             for reader in readers.iter().skip(1) {
                                 deliver(reader, clone(&batch));
@@ -141,7 +143,8 @@ impl Stage {
 }
 
 /// Returns the script step that a batch ends with, if the batch was made by one script step. Only
-/// the last three control messages are searched.
+/// the batch's last three control messages (markers between elements, such as watermarks) are
+/// searched.
 pub(super) fn last_script_step(batch: &AnyBatch) -> Option<u64> {
     batch
         .columns

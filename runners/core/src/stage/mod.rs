@@ -1,10 +1,12 @@
-//! One instance of a stage: fused operators, as a passive, single-threaded state machine.
+//! One instance of a stage, as a single-threaded state machine that a runner calls. A *stage* is a
+//! chain of steps between two shuffles, like an operator chain in Flink.
 //!
 //! A stage has no clock, thread or channel. The operator furthest downstream always runs first, so
-//! each operator holds at most a batch or two however much one input expands. The exception is a
-//! shuffle that takes whole *firings*, a firing being the retractions and the new pane that a
-//! window emits together: everything that one batch of panes expands to is held until the last of
-//! it is ready.
+//! each operator holds at most a batch or two, however many elements one input element produces.
+//!
+//! The exception is a shuffle that must keep each *firing* whole. A firing is what a window emits
+//! at once: the retractions that cancel its earlier panes, and its new pane. All the elements that
+//! result from one batch of panes wait before such a shuffle until the last of them is ready.
 //!
 //! A *router* is an operator that sends elements to a later stage. A *script step* is one action of
 //! a test script, which a test source marks with a control message.
@@ -76,7 +78,8 @@ pub struct Stage {
     /// The input that each sender feeds, by sender.
     sender_inputs: Vec<SenderInput>,
     /// The script step that each sender has reached, or `None` once the sender has ended. The list
-    /// is empty unless the plan runs in lockstep, which keeps all senders in the script's order.
+    /// is empty unless the plan's `follows_script_order` is set, which makes the stage take the
+    /// senders' messages in the script's order.
     sender_script_positions: Vec<Option<u64>>,
     notices: Vec<String>,
     wakeup_replies: Vec<WakeupReply>,
@@ -100,8 +103,9 @@ pub struct Stage {
     /// The positions of the operators that have been opened and not finished.
     open_operators: std::ops::Range<usize>,
     alignment: BarrierAlignment,
-    /// The keeper of a few panes, with which a restore detects changed closures, if the job has
-    /// checkpoints and the stage has anything to sample.
+    /// The sampler that keeps a few panes, with which a restore detects changed closures. It is
+    /// `None` unless the job has checkpoints, and the stage passes one grouping's retractions on to
+    /// another grouping.
     sampling: Option<PaneSampler>,
     attempt: Attempt,
     probe: Arc<StageProbe>,
@@ -155,8 +159,9 @@ enum Destination {
         first: usize,
         /// Whether batches are held until their whole firing can be sent as one message.
         whole_firings: bool,
-        /// The codec with which elements are encoded and decoded on their way, if the runner checks
-        /// the user's code. Tests then show whatever serde loses.
+        /// The codec with which each batch is encoded and decoded again before it is sent, if the
+        /// runner has extra checks on, as `direct` does. Tests then notice any data that
+        /// serialization loses.
         round_trip: Option<BatchCodec>,
     },
 }
@@ -201,7 +206,9 @@ impl Stage {
             if let Some(reached) = self.sender_script_positions.get_mut(sender) {
                 *reached = last_script_step(&batch).or(*reached);
             }
-            // Each time that the sender stops being idle, it is told the merged watermark.
+            // An idle sender has no input, and is left out of the merged watermark, as in Flink.
+            // Each time that the sender stops being idle, it gets a *wakeup reply* with the merged
+            // watermark.
             let control_messages = &mut batch.columns.control_messages;
             let wakeups = control_messages
                 .iter()
@@ -219,7 +226,8 @@ impl Stage {
                 queue.push_back((input, batch));
             }
         }
-        // A message holds whole firings, so its end is a point at which no firing is incomplete.
+        // A message holds only whole firings. `Settled` marks the message's end, where every
+        // retraction has been followed by its replacement.
         if has_elements && let Some((_, last)) = queue.back_mut() {
             last.columns
                 .control_messages
@@ -233,13 +241,13 @@ impl Stage {
         &mut self.outbox
     }
 
-    /// Returns the notices that the stage's steps have for whoever operates the job.
+    /// Returns the log messages that the stage's steps have for whoever operates the job.
     pub fn notices(&mut self) -> &mut Vec<String> {
         &mut self.notices
     }
 
-    /// Returns the stage's replies to senders that have stopped being idle, for the runner to
-    /// deliver.
+    /// Returns the wakeup replies, for the runner to deliver. Each tells a sender that has stopped
+    /// being idle which watermark this stage has reached.
     pub fn wakeup_replies(&mut self) -> &mut Vec<WakeupReply> {
         &mut self.wakeup_replies
     }
@@ -362,8 +370,9 @@ impl Stage {
         }
     }
 
-    /// Queues the watermarks that the end of a grace period has raised, and returns whether there
-    /// are any. A merger gives idle senders that period to come back after an outage.
+    /// Queues any merged watermark that has risen because a grace period has ended, and returns
+    /// whether the first operator now has input. When all senders were idle and one resumes, a
+    /// merger waits for a grace period so that the others can resume too.
     fn tick_mergers(&mut self, now: Timestamp) -> bool {
         let queue = &mut self.operators[0].queue;
         for (input, merger) in self.mergers.iter_mut().enumerate() {

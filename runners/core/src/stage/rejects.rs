@@ -1,10 +1,10 @@
-//! Writes a sink's rejects (dead letters) immediately, since they cannot travel with the job's
-//! other elements.
+//! Writes a sink's *rejects* (dead letters: the records that the sink cannot write) immediately,
+//! instead of sending them through the job's queues.
 //!
-//! A server rejects some records only at a commit, when the checkpoint is already durable and the
-//! workers may have finished. So the steps that read the rejects are run on the caller's thread,
-//! and their sinks commit before the rejecting sink does. A crash between the two commits repeats
-//! those rejects, and loses none.
+//! A sink's server, such as a database, rejects some records only at a commit. By then the
+//! checkpoint is already durable, and the job's tasks may have finished. So the steps that read the
+//! rejects are run on the caller's thread, and their sinks commit before the rejecting sink does. A
+//! crash between the two commits repeats those rejects, and loses none.
 //!
 //! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
 //! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline.
@@ -130,7 +130,8 @@ impl RejectBranch {
         operator.finish()?;
         let mut snapshot = Snapshot::new(REJECTS_BARRIER, SystemTime::now().into());
         operator.snapshot(&mut snapshot)?;
-        // `append` adds what the sink has staged to the output that its last commit publishes.
+        // A sink that publishes only when the job ends lists its staged output in `items`. No
+        // checkpoint has these items, so `append` adds them to the output of that final commit.
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {

@@ -5,9 +5,10 @@
 //! what each batch has become when it reaches each later grouping. A restore sends the same batches
 //! through the new code, in a *trial* copy of the stage, and compares the digests.
 //!
-//! A *retracting grouping* cancels each earlier pane with a *retraction* (a negated copy) before it
-//! emits the next. A *digest* is a hash of elements. A *router* is the operator that sends a
-//! stage's elements into a shuffle.
+//! A *grouping* is a step that groups by key and window. A *retracting grouping* cancels each
+//! earlier pane with a *retraction* (a negated copy) before it emits the next. A *digest* is a hash
+//! of elements. A *router* is the operator that sends a stage's elements into a shuffle. A *stage*
+//! is a chain of steps between two shuffles, like an operator chain in Flink.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;
@@ -43,8 +44,8 @@ pub(super) struct PaneSampler {
     is_tracing: bool,
     /// The samples, oldest first.
     kept: VecDeque<PaneSample>,
-    /// How many panes this instance keeps. A snapshot drops the oldest sample while the others have
-    /// this many.
+    /// How many panes this instance keeps. A snapshot drops the oldest sample for as long as the
+    /// remaining samples still hold at least this many panes.
     max_panes: usize,
 }
 
@@ -167,8 +168,8 @@ impl Operator for StubOperator {
 }
 
 impl Stage {
-    /// Takes over a checkpoint's samples. Fails if a sample now becomes something else by the time
-    /// it reaches a later grouping for which `depends` returns true.
+    /// Takes over a checkpoint's samples, and runs each through the current closures. Fails if a
+    /// sample's digest has changed at a later grouping for which `depends` returns true.
     pub(crate) fn inherit_samples(
         &mut self,
         plan: &Plan,

@@ -1,7 +1,8 @@
 //! How a stage publishes its status to its probe.
 //!
-//! A *probe* is the shared memory in which a stage shows what it is doing. An *observer* is code
-//! that watches a running job, such as the console behind `--ui`.
+//! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *probe*
+//! is the shared memory in which a stage shows what it is doing. An *observer* is code that watches
+//! a running job, such as the console behind `--ui`.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,7 +14,7 @@ use crate::metrics::probe::BLOCKED;
 use crate::sync::lock;
 
 impl Stage {
-    /// Records that the stage cannot send, because a receiver is behind.
+    /// Records that the stage cannot send, because a downstream instance's queue is full.
     pub(crate) fn record_blocked(&self) {
         self.probe.activity.store(BLOCKED, Relaxed);
     }
@@ -31,7 +32,8 @@ impl Stage {
     pub fn publish_status(&mut self) {
         for (running, operator) in self.operators.iter_mut().zip(&self.probe.nodes) {
             let mut status = OperatorStatus::default();
-            // A source's summary is user code, and a panic there must not end the job.
+            // A source's `report_status` may call user code, and a panic there must not end the
+            // job.
             _ = Error::catch(|| {
                 running.operator.report_status(&mut status);
                 Ok(())

@@ -2,9 +2,13 @@
 //! event time.
 //!
 //! Whatever a reader reads beyond the slowest reader's watermark only piles up as state. A reader's
-//! lead is measured in batches, so alignment needs no knowledge of the scale of event time. The
-//! slowest reader is never paused, and a reader that is waiting for input holds no other reader
-//! back.
+//! lead is the number of batches that it has read since it passed that watermark, so alignment
+//! needs no threshold in event time. The slowest reader is never paused, and a reader that is
+//! waiting for input holds no other reader back.
+//!
+//! A *reader* is one parallel instance of a source. A *batch* is a group of elements that moves
+//! between steps as a unit, like a Beam bundle. A *stage* is a chain of steps between two shuffles,
+//! like an operator chain in Flink.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,7 +20,8 @@ use panewise_sdk::time::Timestamp;
 /// The progress that a reader publishes to the other readers.
 pub(crate) struct ReaderProgress {
     /// The reader's watermark in microseconds. The value is `i64::MIN` until the reader first runs,
-    /// so that all others wait for it, and `i64::MAX` while no other reader should wait for it.
+    /// so that all other readers wait for this one. It is `i64::MAX` while no other reader should
+    /// wait for this one.
     watermark: AtomicI64,
     /// Whether the reader waits to be woken when another reader advances.
     paused: AtomicBool,

@@ -1,13 +1,18 @@
-//! A *task* is a stage instance with its queues and its timer. Every in-process runner schedules
+//! A *task* is one instance of a stage, with its queues and its timer. A *stage* is a chain of
+//! steps between two shuffles, like an operator chain in Flink. Every in-process runner schedules
 //! tasks.
 //!
-//! Each sender has a bounded queue of its own to each receiver. A task takes no input while it has
-//! an unsent message, which is how a slow step applies backpressure to the sources.
+//! Across a shuffle, each sending task has a bounded queue of its own to each receiving task. A
+//! task takes no input while it has an unsent message, which is how a slow step applies
+//! backpressure to the sources.
 //!
 //! A *turn* is one bounded piece of a task's work. A *reader* is a task that reads a source. A
 //! stage's *deadline* is the wall-clock time at which it has work to do even without input. The
 //! *coordinator* takes the checkpoints of a job that runs in one process, and restarts that job. An
 //! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//!
+//! Some runners work in *rounds*: the sources read a fixed number of batches, and then the later
+//! stages process those batches.
 
 mod alignment;
 mod signals;
@@ -37,8 +42,9 @@ pub use signals::JobSignals;
 /// clock is adjusted.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
-/// The batches that a reader may be ahead of the slowest reader, on top of two rounds if the runner
-/// has rounds. What a reader reads ahead waits in state.
+/// How many batches a reader may be ahead of the slowest reader before watermark alignment pauses
+/// it. A runner with rounds allows two rounds of batches on top. The elements that a reader reads
+/// ahead wait in the state of later steps.
 const MAX_LEAD_BATCHES: usize = 8;
 
 /// Returns how long to sleep towards `deadline`, which is ten seconds at most.
@@ -54,7 +60,8 @@ pub fn time_until(deadline: Timestamp, now: Timestamp) -> Duration {
 /// The source of a task's wall-clock time.
 #[derive(Clone)]
 pub enum Clock {
-    /// The machine's clock, with the runtime for timers and for the I/O of users' streams.
+    /// The machine's clock, with the Tokio runtime for timers and for the I/O of the async streams
+    /// that users' sources read.
     Machine(Handle),
     /// A time in microseconds that a simulator sets. The simulator polls tasks without being woken,
     /// so they need no timers.
@@ -100,7 +107,8 @@ struct ActiveTask {
     /// The queue from each sender that has not ended. The queue that was polled last is at the
     /// back.
     inbound: VecDeque<InboundQueue>,
-    /// The queue to each receiver, by link number.
+    /// The queue to each receiver, indexed by the link number that the stage's outbox gives with
+    /// each message.
     outbound: Vec<Sender<Message>>,
     timer: Option<DeadlineTimer>,
     /// The watermark alignment of a task that reads an unbounded source alongside other readers.
@@ -127,8 +135,8 @@ impl Task {
         self.reads_source
     }
 
-    /// Returns how many steps of a test script the task's source has played, provided that each
-    /// batch has one element.
+    /// Returns how many entries of a test script (a list of elements and watermarks) the task's
+    /// source has emitted. The count is right only with a batch size of 1.
     pub fn script_step(&self) -> u64 {
         self.active
             .as_ref()
@@ -146,7 +154,7 @@ impl Task {
             })
     }
 
-    /// Returns whether the task's attempt has been halted.
+    /// Returns whether the attempt's tasks have been told to stop at once, without a checkpoint.
     pub fn is_halted(&self) -> bool {
         self.signals.is_halted()
     }
@@ -399,8 +407,8 @@ pub fn connect(
 
 /// Aligns each reader of an unbounded source with the readers whose elements reach a common stage.
 fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>], max_lead: usize) {
-    // By stage: the later stages that it feeds, directly or not, through inputs that ask for
-    // alignment.
+    // By stage: the later stages that it feeds, directly or not, through inputs whose watermark the
+    // receiving step waits for.
     let mut downstream = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
         let aligned_targets = plan.stages[stage].nodes.iter().filter_map(|node| {

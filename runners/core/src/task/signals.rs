@@ -1,8 +1,10 @@
 //! The signals between the coordinator and the tasks of one attempt. They bypass the tasks' queues.
 //!
 //! The *coordinator* takes the checkpoints of a job that runs in one process, and restarts that
-//! job. A *task* is one running instance of a stage. An *attempt* is one run of the job, from a
-//! start or a restore until the job ends or fails.
+//! job. A *task* is one running instance of a stage (a chain of steps between two shuffles). An
+//! *attempt* is one run of the job, from a start or a restore until the job ends or fails. To
+//! *halt* tasks is to stop them at once, without a last checkpoint. The *runner* schedules the
+//! tasks, and returns when all of them have ended.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -31,7 +33,7 @@ pub struct JobSignals {
     barrier_id: AtomicU64,
     /// The snapshots that the coordinator has not taken yet, each with the number of its task.
     snapshots: Mutex<Vec<(usize, StageSnapshot)>>,
-    /// The notices for the user that the coordinator has not taken yet.
+    /// The log messages for the user that the coordinator has not taken yet.
     notices: Mutex<Vec<String>>,
 }
 
@@ -109,7 +111,7 @@ impl JobSignals {
         self.control.wake_driver();
     }
 
-    /// Gives the coordinator a notice for the user.
+    /// Gives the coordinator a log message for the user.
     pub(crate) fn notify(&self, notice: String) {
         lock(&self.notices).push(notice);
         self.control.wake_driver();
