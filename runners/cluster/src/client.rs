@@ -1,9 +1,10 @@
-//! The submitting program's side of a cluster job. It writes the sinks whose output comes back,
-//! such as `collect` and standard output, and keeps the job's report.
+//! The submitting program's side of a cluster job. It writes the output that the cluster sends back
+//! to this program, such as for `collect` and standard output, and keeps the job's metrics.
 //!
 //! That side is called the *client*. The *leader* is the one process of a cluster job that starts
-//! the workers and commits the sinks. A *worker* runs one parallel instance of a stage. An
-//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//! the workers and commits the sinks. A *worker* runs one parallel instance of a stage (a chain of
+//! steps between two shuffles). An *attempt* is one run of the job, from a start or a restore until
+//! the job ends or fails.
 
 use std::io::{ErrorKind::BrokenPipe, Write};
 use std::sync::{Arc, Mutex};
@@ -26,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub enum JobEvent {
     /// An attempt has begun.
     Started {
-        /// The checkpoint that it has restored, or 0.
+        /// The checkpoint that the attempt has restored, or 0.
         restored: u64,
         /// The counts of each step in that checkpoint.
         counts: Vec<Counts>,
@@ -95,8 +96,9 @@ impl Client {
         *lock(&self.ending)
     }
 
-    /// Calls each sink that writes in the submitting program, which are those whose `Reach` is not
-    /// `Anywhere`. The `Epoch` that the sink gets lists no staged output.
+    /// Calls each sink that writes in the submitting program, which is each sink whose `Reach` is
+    /// not `Anywhere`. A sink's `Epoch` argument normally lists the output that it has staged for a
+    /// checkpoint, and here lists none.
     fn call_sinks(
         &self,
         is_last: bool,
@@ -129,13 +131,14 @@ impl Client {
     }
 
     fn end(&self, ending: Ending) -> Result<()> {
-        // A restart after the last commit reports the end again.
+        // If the job restarts after its last commit, the leader reports the end a second time.
         if self.ending().is_some() {
             return Ok(());
         }
         let has_restarted = self.plan.metrics().lock().checkpoints.restarts > 0;
         *lock(&self.ending) = Some(match ending {
-            // It was an earlier attempt of this same run that finished the job.
+            // An earlier attempt that this same client followed has finished the job, so the user
+            // should see a normal completion.
             Ending::AlreadyFinished if has_restarted => Ending::Completed,
             _ => ending,
         });

@@ -9,12 +9,13 @@
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
 //! code inside the engine, which starts the user's program as child processes. A *worker* runs one
-//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
-//! workers and commits the sinks. The *planner* is a short run of the program that decides how many
-//! instances each stage has. The *layout* is the planner's decision.
+//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the one
+//! process of a cluster job that starts the workers and commits the sinks. The *planner* is a short
+//! run of the program that decides how many instances each stage has. The *layout* is the planner's
+//! decision.
 //!
-//! A child has two sockets. The *data socket* carries its input and all that it sends. The *control
-//! socket* carries the host's frames that must not wait behind input.
+//! A child has two sockets. The *data socket* carries the child's input and all that the child
+//! sends. The *control socket* carries the host's frames that must not wait behind input.
 
 use std::borrow::Cow;
 use std::io::{self, ErrorKind, Read, Write};
@@ -25,7 +26,8 @@ use crate::worker::WorkerId;
 const HEADER_BYTES: usize = 17;
 /// The most that is allocated for a payload before its bytes have arrived.
 const MAX_PREALLOCATION: usize = 4 << 20;
-/// The values of a frame's `int` that stand for a process that is not a stage's.
+/// The values of a frame's `int` that stand for the leader and the planner. For a worker, `int` is
+/// the position of its stage.
 const LEADER: i32 = -1;
 const PLANNER: i32 = -2;
 
@@ -91,8 +93,8 @@ pub enum HostFrame {
     },
     /// There is no more input.
     End { request: i32 },
-    /// A checkpoint is stored. A worker gets this on the control socket. The leader's answer is one
-    /// byte, and not empty, if the job has ended for good.
+    /// A checkpoint is stored. A worker gets this on the control socket. The leader answers with
+    /// one byte if the job has ended for good, and otherwise with no bytes.
     Stored { request: i32, checkpoint: u64 },
     /// On the control socket: the engine has its snapshot, and the worker may go on.
     Resume,
@@ -131,7 +133,8 @@ pub enum ChildFrame<'a> {
     Gauge { name: Cow<'a, str>, value: u64 },
     /// A message from the leader, for the engine to pass on to the submitting program.
     Relay(Cow<'a, [u8]>),
-    /// The leader is [finishing](crate::Leader::is_finishing).
+    /// The leader is [finishing](crate::Leader::is_finishing): the job's last output is committed,
+    /// so the engine should end every input.
     Finish,
     /// The child has failed. If the error `is_fatal`, a restart would not help.
     Fail {

@@ -1,6 +1,6 @@
 //! Packs the program into a jar, together with an engine's host.
 //!
-//! The program's arguments go into the jar too, where the engine's web pages do not show them.
+//! The program's arguments go into the jar too, so that the engine's web pages do not show them.
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
 //! code inside the engine, which starts the user's program as child processes. The entry `manifest`

@@ -8,9 +8,10 @@
 //! record has no sender, and its content is a [`Command`] or a [`WorkerReport`].
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
-//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
-//! workers and commits the sinks. The *client* is the program that submitted the job. An *attempt*
-//! is one run of the job, from a start or a restore until the job ends or fails.
+//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the one
+//! process of a cluster job that starts the workers and commits the sinks. The *client* is the
+//! program that submitted the job. An *attempt* is one run of the job, from a start or a restore
+//! until the job ends or fails.
 
 use panewise_runner::checkpoint::matching::MatchedState;
 use panewise_runner::metrics::RemoteMetrics;
@@ -44,8 +45,9 @@ pub trait Transport: Send + Sync {
     /// Sends a record. It must arrive after this process's earlier records to the same receiver,
     /// and before this process's next barrier.
     ///
-    /// The leader's records enter ahead of the sources, and those that it has sent at the start
-    /// must arrive before any barrier.
+    /// The leader's records enter the engine's dataflow upstream of the sources, where barriers
+    /// enter too. The records that the leader sends at the start of an attempt must arrive before
+    /// any barrier.
     fn send(&self, destination: Destination, record: &[u8]) -> Result<()>;
 
     /// Shows a worker's watermark in the engine's own monitoring.
@@ -72,14 +74,16 @@ pub fn receiver_of(record: &[u8], instances: usize) -> Option<usize> {
 pub(crate) enum Command {
     /// The first command of an attempt.
     Start(WorkerStart),
-    /// The first command of an attempt whose job has finished already.
+    /// The first command of an attempt whose job has finished already. The worker then runs no
+    /// stage, and only answers barriers and the end of the input.
     StayIdle,
-    /// The sources are to end.
+    /// The sources must end, so that every window fires and the job finishes for good.
     Drain,
-    /// The job is about to stop. From now on, a barrier leaves nothing unprocessed or unpublished
-    /// that the stop would lose.
+    /// The job is about to stop at a checkpoint. At each barrier from now on, steps finish all the
+    /// work, and sinks all the output, that the stop would otherwise lose.
     PrepareStop,
-    /// A receiver's watermark, for a sender that has stopped being idle.
+    /// A receiver's watermark, for a sender that has stopped being idle. As in Flink, an *idle*
+    /// sender has no input, and is left out of its receivers' watermarks.
     Wakeup(WakeupReply),
 }
 
@@ -89,7 +93,8 @@ pub(crate) struct WorkerStart {
     pub(crate) ids: AttemptIds,
     /// The state of the steps in the worker's stage, and of the steps that it sends to.
     pub(crate) state: MatchedState,
-    /// Whether the stage's source has been read before.
+    /// Whether the stage's source resumes from stored positions, and is not being read for the
+    /// first time.
     pub(crate) is_resumed: bool,
     /// The location of a local runner's checkpoint, if the keyed state must be imported from there.
     pub(crate) import_from: Option<String>,
@@ -110,7 +115,7 @@ pub(crate) struct AttemptIds {
 
 impl AttemptIds {
     /// Returns Panewise's number for one of the engine's checkpoints. Sinks see Panewise's numbers,
-    /// which continue from those of any earlier runner.
+    /// which keep rising even if the job ran on another runner before.
     pub(crate) fn checkpoint_id(self, engine_checkpoint: u64) -> u64 {
         self.attempt + engine_checkpoint.saturating_sub(self.restored_by_engine)
     }
@@ -123,7 +128,7 @@ pub(crate) enum WorkerReport {
     Snapshot {
         worker: usize,
         snapshot: TaskSnapshot,
-        /// Whether the worker reads a source, and has been told to end it.
+        /// Whether the worker reads a source, and has been told to end that source.
         is_draining: bool,
     },
     Metrics {
@@ -137,7 +142,7 @@ pub(crate) enum WorkerReport {
     Event(JobEvent),
 }
 
-/// The way from one worker to one instance of a later stage.
+/// The connection from one worker to one instance of a later stage.
 pub(crate) struct Link {
     stage: usize,
     /// A key group that the receiver owns.

@@ -1,4 +1,5 @@
-//! Checks that a plan can run on a cluster, and lets all processes agree on its layout.
+//! Checks that a plan can run on a cluster, and lets all processes agree on its *layout*: how many
+//! parallel instances each stage (a chain of steps between two shuffles) has.
 //!
 //! A sink's `Reach` says where its output can be written: in any process (`Anywhere`), in the
 //! submitting program's standard output or memory (`Console`, `Memory`), or only in memory that its
@@ -19,8 +20,8 @@ use serde::{Deserialize, Serialize};
 /// How long a source waits for a batch to fill, since a small batch costs more between processes.
 const MAX_LINGER: Duration = Duration::from_millis(10);
 
-/// Returns how operators should batch on a cluster. The checks and the fixed order of work that
-/// tests use are off.
+/// Returns how operators should form batches of elements on a cluster. The checks of user code
+/// (`checked`) and the fixed order of work (`repeatable`), which tests use, are off.
 pub fn tuning(options: &RunOptions) -> Tuning {
     let linger = options.batch_interval.min(MAX_LINGER);
     Tuning {

@@ -1,14 +1,14 @@
 //! The log of a worker's keyed state, as numbered entries for each key group in the engine's
 //! storage.
 //!
-//! An entry holds records of changed state. Its number has its checkpoint's number in the high
-//! bits, and a count in the low bits. A *segment* stands for the entries that one worker wrote for
-//! one checkpoint. The checkpoint's description (its *manifest*) lists the segments, so a missing
-//! entry is noticed.
+//! An entry holds records of changed state. An entry's number has the checkpoint's number in the
+//! high bits, and a count in the low bits. A *segment* stands for the entries that one worker wrote
+//! for one checkpoint. The checkpoint's description (its *manifest*) lists the segments, so a
+//! missing entry is noticed.
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
-//! parallel instance of a stage. The *leader* is the process that builds the manifests. `KeyGroups`
-//! is a bit mask, with one bit for each key group.
+//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the
+//! process that builds the manifests. `KeyGroups` is a bit mask, with one bit for each key group.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -44,7 +44,8 @@ pub(crate) struct StateLog {
     store: Box<dyn KeyedStateStore>,
     /// The name of the step whose state this is.
     step_name: String,
-    /// The number of the step's state table that every instance restores in full, if it has one.
+    /// The number of the step's *shared table*, if it has one. A table is a numbered map of keyed
+    /// state, and every instance restores the shared table in full, whichever key groups it owns.
     shared_table: Option<usize>,
     /// The key groups that the worker owns.
     groups: KeyGroups,
@@ -132,7 +133,7 @@ impl StateLog {
         self.store.put(group, number, entry)
     }
 
-    /// Copies the worker's share of a local runner's log.
+    /// Copies the worker's key groups from a checkpoint that a local (single-process) runner wrote.
     pub(crate) fn import(
         &mut self,
         checkpoint: u64,
@@ -159,8 +160,8 @@ impl StateLog {
         Ok(())
     }
 
-    /// Visits the records of some key groups, each group's oldest first. Of the groups that other
-    /// workers own, it visits only the records of the shared table, which the manifest holds.
+    /// Visits the records of some key groups, oldest first within each group. Of the groups that
+    /// other workers own, it visits only the records of the shared table, which the manifest holds.
     pub(crate) fn replay(
         &self,
         segments: &[LogSegment],

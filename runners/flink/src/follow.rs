@@ -2,15 +2,16 @@
 //!
 //! The calling thread polls Flink's REST API. It exchanges messages with the job's leader through
 //! the relay (see [`crate::relay_message`]), watches the job's state, and passes on the user's
-//! requests to stop, drain or save the job. A second thread decodes the leader's events and writes
-//! the job's output. Standard output may block, and meanwhile the leader must still get heartbeats
-//! and the user must still be able to stop the job.
+//! requests to stop the job, to drain it (fire every window and finish for good) or to take a
+//! savepoint. A second thread decodes the leader's events and writes the job's output. Standard
+//! output may block, and meanwhile the leader must still get heartbeats and the user must still be
+//! able to stop the job.
 //!
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
-//! The *relay* is an operator coordinator on the JobManager, which passes messages between the
-//! leader and the client. A *chunk* is a piece of the byte stream in which the leader sends its
-//! events. An *attempt* is one run of the job, from a start or a restore until the job ends or
-//! fails.
+//! The *relay* is a Flink `OperatorCoordinator`, which runs on the JobManager and passes messages
+//! between the leader and the client. The leader sends *events*, such as metrics and output, as one
+//! stream of bytes, and a *chunk* is the piece of that stream that one message carries. An
+//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
 
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::thread;
@@ -89,7 +90,9 @@ pub(crate) fn follow_job(
     });
 
     if let Err(error) = result {
-        // A closed standard output is a normal ending if the job has no other output.
+        // A closed standard output, as when it is piped into `head`, is a normal ending if the job
+        // has no other output. `promises` lists the delivery guarantee of each sink that has
+        // output.
         let has_one_output = plan.promises().len() == 1;
         if error.kind() == ErrorKind::OutputClosed && has_one_output {
             return Ok(Ending::OutputClosed);
@@ -99,7 +102,8 @@ pub(crate) fn follow_job(
     if let Some(ending) = client.ending() {
         return Ok(ending);
     }
-    // After a long silence the leader may have given up on the client, and not reported the ending.
+    // If the relay has been unreachable for long, the leader may have assumed that the client has
+    // gone, and so not have reported how the job ended.
     if follower.leader_silence > CLIENT_TIMEOUT / 2 {
         return Err(
             Error::failed("the job ended while this program could not reach it")
@@ -140,7 +144,8 @@ struct Follower<'a> {
     /// The time at which the submission began.
     started_at: Instant,
     savepoints: Savepoints<'a>,
-    /// The number of messages sent to the relay. Its growth shows the leader that the client lives.
+    /// The number of messages sent to the relay. While this number grows, the leader knows that the
+    /// client is alive.
     heartbeat: u64,
     /// The id of the last chunk that was handed to the output thread.
     accepted_chunk_id: u64,
@@ -154,8 +159,9 @@ struct Follower<'a> {
     job_manager_reached_at: Instant,
     /// Flink's timestamp of the last failure that was reported to the user.
     last_failure_time: Option<u64>,
-    /// Whether the job was running when the JobManager became unreachable. The job is shown as
-    /// restarting during the outage, so that its stale metrics are not diagnosed.
+    /// Whether the job was running when the JobManager became unreachable. During the outage the
+    /// job's metrics are stale, so its status is set to `Restarting`. This flag sets the status
+    /// back to `Running` afterwards.
     was_running_before_outage: bool,
     has_reported_slow_start: bool,
 }
@@ -177,8 +183,9 @@ impl Follower<'_> {
 
     /// Polls Flink until the job ends, and sends each message with a new chunk to `chunks`.
     ///
-    /// Cancels the job if the user halts it or if the output thread has failed. The second case
-    /// returns `Ok`, because the output thread has the error.
+    /// Cancels the job in two cases. The first is a halt, which means that a stop has timed out or
+    /// has been requested twice. The second is a failure of the output thread. After such a failure
+    /// this method returns `Ok`, because the output thread returns the error.
     fn poll_until_end(
         &mut self,
         chunks: SyncSender<RelayMessage>,
@@ -387,10 +394,13 @@ impl Follower<'_> {
         self.savepoints.wait_for_results()
     }
 
-    /// Triggers the savepoints that the user has requested, and collects their results. Stops the
-    /// job once the leader has prepared for that.
+    /// Triggers the savepoints that the user has requested, and collects their results. If the user
+    /// has asked for a stop, the leader confirms with `PREPARE_STOP` that it has told the workers.
+    /// Flink is then asked to stop the job with a savepoint, as soon as no other savepoint is
+    /// pending.
     fn advance_savepoints(&mut self) -> Result<()> {
-        // Flink rejects a savepoint until every task runs, which the first metrics show.
+        // Flink rejects a savepoint until every task runs. The arrival of the first metrics shows
+        // that the tasks run.
         if !self.has_job_started() || self.plan.metrics().lock().remote.steps.is_empty() {
             return Ok(());
         }

@@ -1,12 +1,13 @@
 //! Runs the job's [`Leader`] in a child process of the Java host's `LeaderOperator`.
 //!
-//! The host's frames bring the leader its records, barriers and checkpoint notices. The relay
-//! brings the requests of the client, which is the submitting program.
+//! The host's frames bring the leader its records, barriers and notices that a checkpoint is
+//! stored. The relay brings the requests of the client, which is the submitting program.
 //!
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
 //! The *host* is Panewise's Java code inside Flink, which starts the user's program as child
-//! processes. A *frame* is one message between the two. The *relay* is an operator coordinator on
-//! the JobManager, which passes messages between the leader and the client.
+//! processes. A *frame* is one message between the host and a child process. The *relay* is a Flink
+//! `OperatorCoordinator`, which runs on the JobManager and passes messages between the leader and
+//! the client. To *drain* a job is to end its sources, fire every window and finish for good.
 
 use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
@@ -133,7 +134,8 @@ impl LeaderDriver<'_> {
         Ok(())
     }
 
-    /// Acts on the client's requests, and confirms each by setting the same flag for the client.
+    /// Acts on the client's requests, which are flags in its messages. The leader confirms each
+    /// request by setting the same flag in its own messages.
     fn apply_client_requests(&mut self) -> Result<()> {
         let requests = self.relay.client_requests();
         if requests & flag::DRAIN != 0 {

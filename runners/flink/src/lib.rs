@@ -13,11 +13,12 @@
 //! commits the sinks.
 //!
 //! The *planner* is a short run of the program that decides how many instances each stage has. A
-//! *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster job
-//! that starts the workers and commits the sinks. To *follow* a job is to poll Flink until the job
-//! ends. Meanwhile the `Client` receives the job's metrics, printed text and collected results from
-//! the leader. Those two cannot connect to each other, so they exchange *relay messages* through an
-//! operator coordinator on the JobManager.
+//! *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *worker*
+//! runs one parallel instance of a stage. The *leader* is the one process of a cluster job that
+//! starts the workers and commits the sinks. To *follow* a job is to poll Flink until the job ends.
+//! Meanwhile the `Client` receives the job's metrics, printed text and collected results from the
+//! leader. The client and the leader cannot connect to each other, so they exchange *relay
+//! messages* through a Flink `OperatorCoordinator` on the JobManager.
 
 mod follow;
 #[cfg(unix)]

@@ -1,14 +1,16 @@
 //! The leader's side of the relay, through which the leader reaches the client (the submitting
 //! program).
 //!
-//! The leader queues its events here. A background thread sends the queue to the relay in chunks,
-//! and reads the client's acknowledgements and requests from the answers. [`crate::relay_message`]
-//! describes the messages.
+//! The leader queues its events, such as metrics and output, here. A background thread sends the
+//! queue to the relay in chunks, and reads the client's acknowledgements and requests from the
+//! answers. [`crate::relay_message`] describes the messages.
 //!
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
-//! The *relay* is an operator coordinator on the JobManager, which passes messages between the
-//! leader and the client. The *host* is Panewise's Java code inside Flink, which starts the user's
-//! program as child processes.
+//! The *relay* is a Flink `OperatorCoordinator`, which runs on the JobManager and passes messages
+//! between the leader and the client. The *host* is Panewise's Java code inside Flink, which starts
+//! the user's program as child processes. A *frame* is one message between the host and a child
+//! process. An *attempt* is one run of the job, from a start or a restore until the job ends or
+//! fails.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
@@ -62,7 +64,7 @@ pub(crate) struct RelayLink {
 
 impl RelayLink {
     /// Starts the background thread. `attempt_token` is the random number of this attempt of the
-    /// job. `answers` receives the frames of the host's control socket.
+    /// job. `answers` receives the host's frames that carry the relay's answers.
     pub(crate) fn start(
         attempt_token: u32,
         is_client_attached: bool,

@@ -29,11 +29,12 @@ pub(crate) const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) mod flag {
     /// The leader wants a checkpoint now. The relay itself triggers that checkpoint.
     pub(crate) const WANTS_CHECKPOINT: u8 = 1;
-    /// The client is about to stop the job, so sinks should publish all that they can. The leader
-    /// sets the same flag once it has told the workers.
-    pub(crate) const PREPARE_STOP: u8 = 2;
-    /// The client asks the job to drain. The leader sets the same flag once it has told the
+    /// The client is about to stop the job with a savepoint, so sinks should publish all that they
+    /// can. The leader confirms by setting this flag in its own messages, once it has told the
     /// workers.
+    pub(crate) const PREPARE_STOP: u8 = 2;
+    /// The client asks the job to drain: to end its sources, fire every window and finish for good.
+    /// The leader confirms by setting this flag in its own messages, once it has told the workers.
     pub(crate) const DRAIN: u8 = 4;
 }
 

@@ -2,8 +2,8 @@
 //!
 //! The *host* is Panewise's Java code inside Flink, which starts the user's program as child
 //! processes. The *leader* is the one process of a cluster job that starts the workers and commits
-//! the sinks. The *relay* is an operator coordinator on the JobManager, which passes messages
-//! between the leader and the submitting program.
+//! the sinks. The *relay* is a Flink `OperatorCoordinator`, which runs on the JobManager and passes
+//! messages between the leader and the submitting program.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -67,7 +67,8 @@ fn without_stack_frames(exception: &str) -> &str {
 fn parse_error_kind(text: &str) -> ErrorKind {
     if let Some(rest) = text.strip_prefix("Refused(\"") {
         let code = rest.split('"').next().unwrap_or_default();
-        // An error code is a `&'static str`.
+        // `ErrorKind::Refused`, the kind of a validation error, holds its code as a `&'static str`,
+        // so the string is leaked.
         return ErrorKind::Refused(code.to_owned().leak());
     }
     let kinds = [

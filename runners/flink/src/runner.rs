@@ -20,8 +20,9 @@ impl Runner for Flink {
         panewise_cluster::tuning(options)
     }
 
-    /// Returns 1, because the submitting program only checks and displays its plan. The job is
-    /// planned again on the cluster, with the cluster's default parallelism.
+    /// Returns 1, because the submitting program only checks and displays its plan (the pipeline
+    /// divided into chains of steps). The job is planned again on the cluster, with the cluster's
+    /// default parallelism.
     fn default_parallelism(&self) -> usize {
         1
     }

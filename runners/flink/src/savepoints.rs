@@ -146,8 +146,8 @@ impl<'a> Savepoints<'a> {
                 (self.notify)(&format!("wrote the savepoint {location}"));
                 self.reply(request, Ok(()));
             }
-            // `snapshot_roots` are the directories that a starting job searches. Without any, the same
-            // command would not find the savepoint.
+            // `snapshot_roots` are the directories that a starting job searches. Without any,
+            // running the same command again would not find the savepoint.
             Purpose::Stop if self.settings.snapshot_roots.is_empty() => (self.notify)(&format!(
                 "stopped, with its windows open: resume it with --from-savepoint {location}"
             )),
@@ -163,7 +163,8 @@ impl<'a> Savepoints<'a> {
         let error = error_from_stack_trace(trace);
         match purpose {
             Purpose::Requested(request) => self.reply(request, Err(error)),
-            // The job is ending by itself or restarting, so the stop is requested again.
+            // Flink has declined the savepoint because the job is ending by itself or restarting.
+            // Clearing the flag makes the next poll request the stop again.
             Purpose::Stop if trace.contains("Not all required tasks") => {
                 self.has_requested_stop = false;
             }
@@ -172,7 +173,7 @@ impl<'a> Savepoints<'a> {
         Ok(())
     }
 
-    /// Gives the requester the result. If the requester is not waiting, an error becomes a notice.
+    /// Gives the requester the result. If the requester is not waiting, an error is logged instead.
     fn reply(&self, request: SavepointRequest, result: Result<()>) {
         if let Err(Err(error)) = request.reply.send(result) {
             (self.notify)(&format!("error: no savepoint was written: {error}"));

@@ -1,9 +1,11 @@
-//! Translates the run options into the settings that the Java host reads from the job's jar: the
-//! job's name, Flink's configuration, and the directories of checkpoints and savepoints.
+//! Translates the run options into the settings that the host (Panewise's Java code inside Flink)
+//! reads from the job's jar: the job's name, Flink's configuration, and the directories of
+//! checkpoints and savepoints.
 //!
-//! A *snapshot* is a checkpoint or a savepoint. A *lineage* is all the runs that descend from the
-//! same `--from-savepoint`, or from none. Each lineage has its own directory, so the host can tell
-//! whether a savepoint has been used already, and then resumes from a later snapshot instead.
+//! A *snapshot* is a checkpoint or a savepoint. A *lineage* is all the runs of a job that were
+//! given the same `--from-savepoint`, or all those that were given none. Each lineage has its own
+//! directory, so the host can tell whether the job has already started from that savepoint. If it
+//! has, the host resumes from the lineage's latest snapshot instead.
 //!
 //! ```text
 //! checkpoints:  CHECKPOINT_DIR/LINEAGE_DIR
@@ -29,7 +31,7 @@ const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
 /// The shortest duration that is passed to Flink.
 const MIN_DURATION: Duration = Duration::from_millis(10);
 
-/// The options that the checkpoint protocol relies on. Not even `--flink-conf` overrides them.
+/// The Flink options that Panewise's checkpoints rely on. Not even `--flink-conf` overrides them.
 const REQUIRED_CONFIG: [(&str, &str); 6] = [
     ("execution.runtime-mode", "STREAMING"),
     ("execution.checkpointing.mode", "EXACTLY_ONCE"),
@@ -154,7 +156,7 @@ fn default_config(options: &RunOptions) -> FlinkConfig {
     let mut config = FlinkConfig::default();
     config.set("state.backend.type", "rocksdb");
     config.set("execution.checkpointing.incremental", "true");
-    // The timeout is long because a barrier waits while a batch job fires its windows.
+    // The timeout is long because a barrier waits while a job with bounded input fires its windows.
     config.set("execution.checkpointing.timeout", "1 h");
     config.set(
         "execution.checkpointing.externalized-checkpoint-retention",
@@ -199,7 +201,8 @@ fn overriding_config(
 ) -> FlinkConfig {
     let mut config = FlinkConfig::default();
     if options.workers.has_small_state {
-        // Opening a RocksDB database for each grouping would take longer than running a small job.
+        // Opening a RocksDB database for each step that groups by key would take longer than
+        // running a small job.
         config.set("state.backend.type", "hashmap");
     }
     if let Some(parallelism) = options.parallelism {

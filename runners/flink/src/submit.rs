@@ -13,7 +13,8 @@ use crate::options::Flink;
 use crate::rest::{RestClient, is_terminal_state};
 use crate::settings::JobSettings;
 
-/// The Java host in `runners/flink-host`, as Maven builds it.
+/// The jar of the host, which is Panewise's Java code inside Flink. Maven builds it from
+/// `runners/flink-host`.
 const HOST_JAR: &[u8] = include_bytes!("host.jar");
 
 /// Submits the job, and polls Flink until the job ends. Returns at once with `--flink-detach`, and
@@ -38,7 +39,7 @@ pub(crate) fn run_job(flink: &Flink, context: &JobContext) -> Result<Ending> {
     };
     notify(&format!("submitted the job {job_id} to {}", rest.address()));
     if options.checkpoints.checkpoint_dir.is_some() {
-        // Each promise is a sentence that states one sink's delivery guarantee.
+        // `promises` returns the delivery guarantee of each sink, which prints as one sentence.
         for sink_guarantee in plan.promises() {
             notify(&sink_guarantee.to_string());
         }

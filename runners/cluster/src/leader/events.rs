@@ -1,8 +1,9 @@
 //! Sends the leader's events to the client, or logs them if there is none.
 //!
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
-//! The *client* is the program that submitted the job. A sink's `Reach` says which processes can
-//! write its output: any (`Anywhere`), or only the submitting program.
+//! Its *events* carry the job's metrics, log messages and output. The *client* is the program that
+//! submitted the job. A sink's `Reach` says which processes can write its output: any (`Anywhere`),
+//! or only the submitting program.
 
 use std::sync::Arc;
 

@@ -1,13 +1,13 @@
 //! The *leader* of a cluster job, which feeds events to the checkpoint protocol and carries out its
 //! actions. The *engine* (the cluster system, such as Flink) triggers and stores the checkpoints.
 //!
-//! A *worker* runs one parallel instance of a stage. The *client* is the program that submitted the
-//! job. An *attempt* is one run of the job, from a start or a restore until the job ends or fails.
-//! A *manifest* describes one checkpoint. To *drain* a job is to end its sources, fire every window
-//! and finish for good.
+//! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
+//! *client* is the program that submitted the job. An *attempt* is one run of the job, from a start
+//! or a restore until the job ends or fails. A *manifest* describes one checkpoint. To *drain* a
+//! job is to end its sources, fire every window and finish for good.
 //!
 //! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
-//! log.
+//! log. `Plan::promises` gives the delivery guarantee of each sink.
 
 mod events;
 mod recovery;
@@ -50,7 +50,8 @@ pub struct Leader {
     attempt: Attempt,
     ids: AttemptIds,
     protocol: Protocol,
-    /// For each step, the latest checkpoint that it had published when the workers started.
+    /// For each step, the latest checkpoint whose output the step had published when the workers
+    /// started.
     published_at_start: Vec<u64>,
     /// The leader's state for the checkpoint that is being taken.
     state_to_store: Vec<u8>,
@@ -65,14 +66,14 @@ pub struct Leader {
     wants_checkpoint: bool,
     is_finishing: bool,
     has_input_ended: bool,
-    /// The engine's first checkpoint after the input has ended. That one records the job's last
-    /// commit.
+    /// The engine's first checkpoint after the input has ended. The leader's state in that
+    /// checkpoint records that the job's last output has been committed.
     closing_checkpoint: Option<u64>,
     has_ended: bool,
 }
 
 impl Leader {
-    /// Restores the job, commits the restored checkpoint's output in case that is still
+    /// Restores the job, commits the restored checkpoint's output in case that output is still
     /// unpublished, and starts the workers.
     ///
     /// Without a checkpoint of the engine's, the job starts from a local runner's checkpoint if the
@@ -90,7 +91,8 @@ impl Leader {
 
         let mut steps = recovery.matched.steps.clone();
         if recovery.local_store.is_some() {
-            // The workers import the local log, and report it as new segments.
+            // The workers copy the keyed-state log of the local runner's checkpoint into the
+            // engine's storage, and report the copies as new segments.
             for step in &mut steps {
                 step.pieces.clear();
             }
@@ -201,7 +203,8 @@ impl Leader {
         self.has_input_ended = true;
     }
 
-    /// Does the work that is due by time. Call it several times a second.
+    /// Sends the metrics if they are due, and fails if output must go to a client that has gone.
+    /// Call this several times a second.
     pub fn tick(&mut self) -> Result<()> {
         self.events.check_client()?;
         if self
@@ -246,15 +249,15 @@ impl Leader {
     /// Takes a barrier that has come from every worker, and returns the state for the engine to
     /// store.
     pub fn snapshot(&mut self, checkpoint: u64, is_savepoint: bool) -> Result<Vec<u8>> {
-        // A restore does not repeat the output before the barrier, so the client must have that
-        // first.
+        // A restore does not repeat the output before the barrier, so the client must have received
+        // that output first.
         self.send_metrics()?;
         self.events.flush()?;
         if self.has_input_ended {
             self.closing_checkpoint.get_or_insert(checkpoint);
         }
         // An engine need not say when a savepoint is stored, unless the job stops there. So the
-        // next checkpoint commits the savepoint's output.
+        // leader asks for another checkpoint, which commits the savepoint's output.
         self.wants_checkpoint = is_savepoint && !self.has_input_ended && !self.is_stop_prepared;
         let commit_counts = self
             .plan
@@ -306,10 +309,12 @@ impl Leader {
                     }
                     .encode()?;
                 }
-                // Any later checkpoint records the commit. After the job's last, the end of the
-                // input brings one.
+                // The commit is recorded in the leader's state of any later checkpoint. After the
+                // job's last checkpoint, `is_finishing` makes the engine end the input and take one
+                // more checkpoint.
                 Action::RecordCommit(checkpoint) => self.is_finishing = checkpoint.is_last(),
-                // The engine tells the workers itself, and they run their own commit callbacks.
+                // The engine itself tells the workers that the checkpoint is stored, and they run
+                // their own commit callbacks, such as acknowledgements to a broker.
                 Action::Acknowledge(checkpoint) => {
                     let id = checkpoint.manifest.id;
                     let new_segments = checkpoint
@@ -349,8 +354,9 @@ impl Leader {
         Ok(())
     }
 
-    /// Passes a wakeup reply on to every stage that sends to the reply's step. The reply tells a
-    /// sender that has stopped being idle which watermark its receiver has reached.
+    /// Passes a wakeup reply on to every stage that sends to the reply's step. As in Flink, an
+    /// *idle* sender has no input, and is left out of its receivers' watermarks. When the sender
+    /// resumes, the reply tells it which watermark its receiver has reached.
     fn forward_wakeup(&self, reply: WakeupReply) -> Result<()> {
         for (stage, layout) in self.plan.stages().iter().enumerate() {
             if layout
@@ -387,7 +393,8 @@ impl Leader {
     }
 }
 
-/// Returns the leader's attempt, whose notices and relayed output go to the client.
+/// Returns the context of the leader's attempt. Log messages, and output that only the client can
+/// write, are sent to the client.
 fn leader_attempt(
     plan: &Plan,
     environment: &dyn Environment,
@@ -396,8 +403,8 @@ fn leader_attempt(
     let notices = Arc::clone(events);
     let notify: Notifier =
         Arc::new(move |notice| _ = notices.send(JobEvent::Notice(notice.into())));
-    // The leader itself writes only the dead letters of a commit. Those must have arrived before
-    // that commit ends.
+    // The only output that the leader itself writes is the records that a sink rejects during a
+    // commit (dead letters). The client must have received those before the commit ends.
     let output = Arc::clone(events);
     let send = move |step, bytes| {
         output.send(JobEvent::Output {
@@ -407,7 +414,8 @@ fn leader_attempt(
         output.flush()
     };
     let mut attempt = plan.new_attempt(environment, &notify);
-    // The leader is process 0.
+    // The number identifies a process within the attempt. The leader has 0, and the workers count
+    // from 1.
     attempt.remote = Some(Remote::new(0, send));
     attempt
 }

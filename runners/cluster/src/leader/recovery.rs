@@ -1,5 +1,5 @@
-//! Finds where an attempt on a cluster starts: at the engine's checkpoint, at a local runner's, or
-//! from scratch.
+//! Chooses what an attempt on a cluster starts from: the engine's checkpoint, a checkpoint that a
+//! local (single-process) runner wrote, or nothing.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. The
 //! *engine* is the cluster system that runs the job, such as Flink. The *leader* is the one process
@@ -107,8 +107,9 @@ impl Recovery {
             check_no_state_moved(plan, &matched.steps)?;
         }
         sinks::check_not_behind(plan, manifest, &published)?;
-        // An attempt (a run of the job) takes a number above those of all earlier attempts and
-        // manifests. A consumer may have deleted published files, so staged files count too.
+        // An attempt takes a number above those of all earlier attempts and manifests. Sinks' file
+        // names show which numbers have been used. A consumer may have deleted published files, so
+        // staged files count too.
         let latest_attempt = manifest
             .id
             .max(sinks::latest_staging_attempt(plan, &*attempt.disk)?);
@@ -141,8 +142,8 @@ impl Recovery {
             && !manifest.phase.is_last()
         {
             // The new manifest takes the next checkpoint number, so a local copy of the job that is
-            // still running fails at its next checkpoint. A finished job, whose phase is its last, has
-            // no such copy. `token` is the random id of this attempt.
+            // still running fails at its next checkpoint. A finished job (`phase.is_last()`) has no
+            // such copy. `token` is the random id of this attempt.
             store.append(&Manifest {
                 id: manifest.id + 1,
                 token: attempt.token,
@@ -169,7 +170,8 @@ impl Recovery {
         let nodes = &plan.stages()[stage].nodes;
         let mut steps = vec![StepState::default(); self.matched.steps.len()];
         for node in nodes {
-            // Only the first instance takes over a sink's state, which in a savepoint can be large.
+            // Only the first instance takes over a sink's state, and that state can be large in a
+            // savepoint, so the other instances are not sent it.
             if index == 0 || plan.graph().steps()[node.step].sink().is_none() {
                 steps[node.step] = StepState {
                     identity: None,
@@ -209,7 +211,8 @@ fn find_local_checkpoint(
         return Ok(None);
     };
     let (store, id) = match CheckpointStore::open_at(location, Arc::clone(&attempt.disk)) {
-        // A validation error means that only the engine can open this kind of URL.
+        // A validation error (`Refused`) means that Panewise cannot open this kind of URL. Only the
+        // engine uses it, so it holds no local runner's checkpoint.
         Err(error) if !is_savepoint_named && matches!(error.kind(), ErrorKind::Refused(_)) => {
             return Ok(None);
         }
@@ -235,8 +238,8 @@ fn find_local_checkpoint(
     )))
 }
 
-/// Fails if keyed state has been matched to a step with another name. The engine stores it by that
-/// name.
+/// Fails if keyed state has been assigned to a step with another name, as by
+/// `--keep-state OLD=NEW`. The engine stores keyed state under the step's name, and cannot move it.
 fn check_no_state_moved(plan: &Plan, steps: &[StepState]) -> Result<()> {
     for (step, state) in plan.graph().steps().iter().zip(steps) {
         // On a cluster, a segment's `file` is the name of the step that wrote the segment.

@@ -46,7 +46,8 @@ pub struct HostReceiver {
     pub control: Receiver<HostFrame>,
     /// The notices of stored checkpoints that come on the control socket.
     pub(super) stored: Receiver<HostFrame>,
-    /// This handle is woken for each frame of the data socket, and halted when the host has gone.
+    /// The handle on which the worker's loop waits. The handle is woken for each frame of the data
+    /// socket. When the host has gone, the handle is halted, which ends that loop.
     pub(super) wakeups: ControlHandle,
 }
 
@@ -140,7 +141,8 @@ pub(super) fn connect(restarts_after_errors: bool) -> Result<(HostSender, HostRe
     let (send_stored, stored) = channel();
     let mut socket = BufReader::new(control_socket);
     let worker = wakeups.clone();
-    // This thread never waits for the worker, so it ends the process even if a closure is stuck.
+    // This thread never waits for the worker, so it can end the process when the host has gone,
+    // even if a user's closure is stuck.
     thread::Builder::new()
         .name("panewise-control".into())
         .spawn(move || {

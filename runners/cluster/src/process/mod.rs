@@ -6,9 +6,11 @@
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
 //! code inside the engine, which starts the user's program as child processes. The *planner* is a
-//! short run of the program that decides how many instances each stage has. A *worker* runs one
-//! parallel instance of a stage. The *leader* is the one process of a cluster job that starts the
-//! workers and commits the sinks. The *client* is the program that submitted the job.
+//! short run of the program that decides how many instances each stage has, which is called the
+//! *layout*. A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A
+//! *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster job
+//! that starts the workers and commits the sinks. The *client* is the program that submitted the
+//! job.
 
 mod connection;
 mod worker;
@@ -62,8 +64,8 @@ fn take_role(
 }
 
 /// Returns the planner's answer, which is a list of texts that each end in a zero byte. The first
-/// is the layout as JSON. Five follow for each stage: its name, its steps, its number of instances,
-/// whether it has keyed state, and the stages that it sends to.
+/// text is the layout as JSON. Five texts follow for each stage: its name, its steps, its number of
+/// instances, whether it has keyed state, and the stages that it sends to.
 fn describe(plan: &Plan, layout: &Layout) -> Result<Vec<u8>> {
     let plan = layout.apply(plan)?;
     let mut texts = vec![serde_json::json!(layout).to_string()];

@@ -1,4 +1,5 @@
-//! Runs a [`Worker`], which is one instance of a stage, on the frames (messages) from the host.
+//! Runs a [`Worker`], which is one instance of a stage (a chain of steps between two shuffles), on
+//! the frames (messages) from the host.
 //!
 //! The *host* is Panewise's code inside the engine, which starts the user's program as child
 //! processes. The *engine* is the cluster system that runs the job, such as Flink. The *client* is
@@ -168,7 +169,7 @@ impl KeyedStateStore for HostStateStore {
 }
 
 /// A temporary file that takes this process's standard output, so that what closures print can be
-/// sent to the client in its place among the records.
+/// sent to the client in order with the worker's other records.
 struct CapturedStdout(File);
 
 impl CapturedStdout {

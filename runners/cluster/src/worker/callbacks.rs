@@ -1,7 +1,7 @@
 //! A worker's commit callbacks, such as acknowledgements to a message broker.
 //!
-//! A *worker* runs one parallel instance of a stage. The *engine* is the cluster system that runs
-//! the job, such as Flink.
+//! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
+//! *engine* is the cluster system that runs the job, such as Flink.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ use panewise_sdk::{Error, Result, StepLabel};
 pub struct CommitCallbacks(Arc<Mutex<VecDeque<Waiting>>>);
 
 struct Waiting {
-    /// The engine's number of the first checkpoint that covers the callback.
+    /// The engine's number of the first checkpoint whose barrier came after the callback was added.
     checkpoint: u64,
     step: StepLabel,
     callback: CommitCallback,
@@ -31,8 +31,8 @@ impl CommitCallbacks {
         });
     }
 
-    /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that it
-    /// covers.
+    /// Takes the engine's notice that a checkpoint is stored, and runs the callbacks that wait for
+    /// this checkpoint or an earlier one.
     pub fn checkpoint_stored(&self, checkpoint: u64) -> Result<()> {
         let mut waiting = lock(&self.0);
         let count = waiting

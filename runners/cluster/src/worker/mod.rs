@@ -1,4 +1,5 @@
-//! Drives one instance of a stage by the records and barriers that an engine delivers.
+//! Runs one instance of a stage (a chain of steps between two shuffles) on the records and barriers
+//! that an engine delivers.
 //!
 //! That instance is called a *worker*. The *engine* is the cluster system that runs the job, such
 //! as Flink. The *leader* is the one process of a cluster job that starts the workers and commits
@@ -101,14 +102,16 @@ pub struct Worker {
     store: Option<Box<dyn KeyedStateStore>>,
     /// The stage, from the leader's first command on, unless the job had finished already.
     stage: Option<RunningStage>,
-    /// Data records from workers that started earlier than this one.
+    /// The data records that arrived before the leader's start command, from workers that started
+    /// earlier than this one.
     early_records: VecDeque<Vec<u8>>,
     /// The answer that is due for a barrier or for the end of the input, if there is no stage.
     answer: Option<Progress>,
 }
 
 impl Worker {
-    /// Returns a worker that waits for the leader to start it. `plan` must be this worker's own.
+    /// Returns a worker that waits for the leader to start it. `plan` holds the worker's metrics,
+    /// so it must not be shared with another worker.
     pub fn new(
         plan: Arc<Plan>,
         id: WorkerId,
@@ -144,7 +147,7 @@ impl Worker {
         }
     }
 
-    /// Returns how long an idle worker may wait before it must work again.
+    /// Returns how long a worker that has nothing to do may wait before it must work again.
     pub fn idle_time(&self) -> Duration {
         match self.stage.as_ref().and_then(RunningStage::deadline) {
             Some(deadline) => {

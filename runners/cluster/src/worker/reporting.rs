@@ -1,8 +1,9 @@
 //! Reports a worker's metrics to the leader, and shows them to the engine.
 //!
-//! A *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster
-//! job that starts the workers and commits the sinks. The *engine* is the cluster system that runs
-//! the job, such as Flink.
+//! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
+//! *leader* is the one process of a cluster job that starts the workers and commits the sinks. The
+//! *engine* is the cluster system that runs the job, such as Flink. `Plan::promises` gives the
+//! delivery guarantee of each sink.
 
 use std::time::Duration;
 
@@ -73,7 +74,8 @@ impl Reporter {
         Ok(has_waiting_output)
     }
 
-    /// Gives the engine the steps' counts and the user's counters, as metrics of its own.
+    /// Gives the engine the steps' counts and the user's counters, to show among the engine's own
+    /// metrics.
     fn show_changes(&self, context: &WorkerContext, metrics: &RemoteMetrics) -> Result<()> {
         for (&step, current) in &metrics.steps {
             if self.reported.steps.get(&step) == Some(current) {

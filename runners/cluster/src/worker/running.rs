@@ -3,14 +3,16 @@
 //! At a barrier the stage flushes, puts its keyed-state records into the engine's store, and sends
 //! the rest of its snapshot to the leader, ahead of the barrier.
 //!
-//! A *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster
-//! job that starts the workers and commits the sinks. The *engine* is the cluster system that runs
-//! the job, such as Flink. The *client* is the program that submitted the job. An *attempt* is one
-//! run of the job, from a start or a restore until the job ends or fails.
+//! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
+//! *leader* is the one process of a cluster job that starts the workers and commits the sinks. The
+//! *engine* is the cluster system that runs the job, such as Flink. The *client* is the program
+//! that submitted the job. An *attempt* is one run of the job, from a start or a restore until the
+//! job ends or fails.
 //!
 //! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
 //! log. A sink's `receipts` describe the output that it has staged, and `items` is a step's list
-//! state.
+//! state. A *commit callback* runs once a checkpoint is stored, for example to acknowledge messages
+//! to a broker.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -48,7 +50,7 @@ pub(super) struct RunningStage {
     links: Vec<Link>,
     log: StateLog,
     reporter: Reporter,
-    /// The outcome of the latest piece of work, unless input has come since.
+    /// The outcome of the latest call of `Stage::work`, or `None` if input has come since.
     activity: Option<Activity>,
     request: Option<Request>,
     /// The commit callbacks that no barrier has followed yet, each with the position of its step.
@@ -103,7 +105,8 @@ impl RunningStage {
         }
         let is_keyed = root.grouping.is_some() || root.state.is_some();
         if is_keyed && state.pieces.is_empty() && self.ids.restored_by_engine > 0 {
-            // The engine may still have state that the user has dropped.
+            // The checkpoint lists no keyed state for this step. The engine may still hold state
+            // that the user has dropped with `--drop-state`, so that is removed.
             self.log.trim(self.ids.attempt)?;
         }
         let local_store = match &start.import_from {
@@ -271,7 +274,8 @@ impl RunningStage {
         // `needs_since` is the oldest checkpoint whose records the step still needs.
         self.log.trim(task.steps[0].needs_since)?;
         task.steps[0].state.pieces = self.log.take_new_segments();
-        // Only this process can make durable what its writers have staged.
+        // Sealing makes the output that a sink has staged durable. Only this process can do that
+        // for its own writers.
         for snapshot in &task.steps {
             let step = &context.plan.graph().steps()[snapshot.step];
             let StepState {
@@ -295,8 +299,8 @@ impl RunningStage {
     }
 }
 
-/// Returns a worker's attempt, whose notices and relayed output go through the leader to the
-/// client.
+/// Returns the context of a worker's attempt. Log messages, and output that only the client can
+/// write, are sent through the leader to the client.
 fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
     let transport = Arc::clone(&context.transport);
     let notify: Notifier = Arc::new(move |notice| {
