@@ -5,7 +5,9 @@
 //!
 //! A *split* is the part of a source's input that one reader reads. A watermark *hold* is state,
 //! such as a timer, that keeps a step's output watermark back. A *grouping* is a step that groups
-//! by key and window.
+//! by key and window. A *worker* is one parallel instance of a stage (a chain of steps between two
+//! shuffles). A split is *silent* while it emits no elements. As in Flink, a split becomes *idle*
+//! after a set time of silence, and the watermark then ignores it.
 
 use std::time::Duration;
 
@@ -29,20 +31,22 @@ const DROP_PROBLEM_PERIOD: Duration = Duration::from_secs(300);
 /// How many times longer than its gap a session must be before it is reported.
 const MIN_SESSION_TO_GAP_RATIO: u32 = 20;
 
-/// The number of keys sampled from a step's input, below which no key counts as hot.
+/// The least number of keys that must have been sampled from a step's input before a key can count
+/// as hot.
 const HOT_KEY_MIN_SAMPLES: usize = 100;
 /// The least share of the sampled keys that a hot key has.
 const HOT_KEY_MIN_SHARE: f64 = 0.25;
 /// The least ratio of a hot key's share to the mean share of the other keys.
 const HOT_KEY_MIN_RATIO: f64 = 4.0;
 
-/// The load (the share of time for which the workers are busy) from which a job is saturated.
+/// The load (the share of time for which the workers are busy) at or above which a job counts as
+/// saturated.
 const SATURATED_LOAD: f64 = 0.8;
-/// The share of time under back pressure, in any step, from which a job is saturated.
+/// The share of time under back pressure, in any step, at or above which a job counts as saturated.
 const SATURATED_BACK_PRESSURE: f64 = 0.5;
-/// The share of a worker's time from which a step counts as busy.
+/// The share of a worker's time at or above which a step counts as busy.
 const BUSY_SHARE: f64 = 0.25;
-/// The share of a worker's time from which a bottleneck can be a problem.
+/// The share of a worker's time at or above which a bottleneck can be a problem.
 const PROBLEM_BUSY_SHARE: f64 = 0.6;
 
 /// Returns all findings about the job, problems first.
@@ -373,7 +377,8 @@ fn bottleneck(plan: &Plan, job: &JobStats) -> Option<Finding> {
         "this step is the bottleneck: a worker spends {} of its time {activity}",
         format_percent(stats.busy)
     );
-    // A batch job always runs at the speed of its slowest step, which is not a problem.
+    // A job with bounded input always runs at the speed of its slowest step, so that step is a
+    // problem only if it is a sink.
     let is_problem =
         stats.busy >= PROBLEM_BUSY_SHARE && (is_sink || (!step.input.bounded && !is_source));
     Some(Finding::new(

@@ -10,7 +10,8 @@
 //! the console.
 //!
 //! The *diagnosis* explains what delays the job's output or drops its input. A *sample* records
-//! which step a stage is running at one moment.
+//! which step a stage (a chain of steps between two shuffles) is running at one moment. The *status
+//! line* shows the job's progress on a terminal.
 
 mod diagnosis;
 mod live;
@@ -42,7 +43,8 @@ pub struct Console {
     monitor: Arc<Monitor>,
     /// The server, if `--ui` is given.
     server: Option<Arc<Server>>,
-    /// Whether the job is the whole program, and so may write to its terminal.
+    /// Whether the job was started with `run_main`, as the main work of a command-line program, and
+    /// so may write to the terminal.
     owns_process: bool,
 }
 

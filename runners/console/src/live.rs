@@ -1,11 +1,13 @@
 //! Computes the live statistics of a job, such as rates, watermarks and load.
 //!
-//! Each instance of a stage has a *probe*, in which the stage stores what it is doing. The monitor
-//! *samples* the probes often, and from time to time *updates* the statistics from those samples
-//! and from the job's counters.
+//! A *worker* is one parallel instance of a stage (a chain of steps between two shuffles). Each
+//! worker has a *probe*, which is shared memory in which it stores what it is doing. The console's
+//! monitor *samples* the probes often, and from time to time *updates* the statistics from those
+//! samples and from the job's counters.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
-//! watermark *hold* is state, such as a timer, that keeps a step's output watermark back.
+//! watermark *hold* is state, such as a timer, that keeps a step's output watermark back. A
+//! *grouping* is a step that groups by key and window.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,8 +41,8 @@ const MAX_HISTORY_POINTS: usize = 600;
 pub(crate) struct JobStats {
     /// The statistics of each step, in the graph's order. Empty before the first update.
     pub(crate) steps: Vec<StepStats>,
-    /// The share of time for which the busiest stage instance works, or the mean share of the
-    /// workers if that is greater.
+    /// The share of time for which the busiest worker is busy. If the sum of all workers' shares,
+    /// divided by the parallelism, is greater, the load is that instead.
     pub(crate) load: f64,
     /// The start of the checkpoint that is not yet committed, if there is one.
     pub(crate) checkpoint_began: Option<Instant>,
@@ -167,8 +169,9 @@ impl StepStats {
         upstream_watermark: Option<Timestamp>,
         updated_at: Instant,
     ) {
-        // A grouping receives only the watermarks that fire or expire a window. Up to the next such
-        // watermark (`status.next`), the upstream watermark is more recent.
+        // A grouping receives only the watermarks that fire or expire a window, so its own input
+        // watermark may be out of date. The upstream watermark is shown instead, as long as it is
+        // below the next watermark that the grouping waits for (`status.next`).
         self.input_watermark = upstream_watermark
             .filter(|&watermark| status.next.is_none_or(|next| watermark < next))
             .max(status.input_watermark);
@@ -177,8 +180,8 @@ impl StepStats {
             .hold
             .as_ref()
             .is_some_and(|&(hold, _)| Some(hold) < self.input_watermark);
-        // `needs.progress` says that a later step uses the watermark, so this step holds it back
-        // for panes that are still to come.
+        // `needs.progress` says that a later step uses the watermark, so this step holds its output
+        // watermark back for panes that are still to come.
         let output_may_lag = is_held || step.grouping.is_none() || step.needs.progress;
         self.output_watermark = if output_may_lag {
             status.watermark.or(self.input_watermark)
@@ -221,8 +224,9 @@ impl JobStats {
         }
     }
 
-    /// Records what each stage is doing, and asks each stage to pick some keys. With
-    /// `asks_for_status`, also asks each stage to publish the statuses of its operators.
+    /// Records what each stage is doing, and asks each stage to sample some keys from its output,
+    /// for finding hot keys. With `asks_for_status`, also asks each stage to publish the statuses
+    /// of its operators.
     pub(crate) fn sample(&mut self, totals: &MetricsState, asks_for_status: bool) {
         self.reset_after_restart(totals);
         self.activity_samples

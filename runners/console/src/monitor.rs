@@ -1,7 +1,8 @@
 //! Samples a running job, and keeps its statistics and its diagnosis up to date.
 //!
-//! A *sample* records which step each stage is running. The *diagnosis* is a list of findings, and
-//! a *problem* is a finding about something that delays or loses output.
+//! A *sample* records which step each stage (a chain of steps between two shuffles) is running. The
+//! *diagnosis* is a list of findings, and a *problem* is a finding about something that delays or
+//! loses output.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -38,7 +39,8 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    /// Creates a monitor, and registers its tracer with the plan.
+    /// Creates a monitor, and registers its tracer with the plan. The tracer records the elements
+    /// and panes of the key that the user chooses on the web page.
     pub(crate) fn new(plan: &Arc<Plan>) -> Self {
         let tracer = Arc::new(Tracer::default());
         plan.metrics().lock().grouping_listener = Some(tracer.clone());

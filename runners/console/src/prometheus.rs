@@ -1,6 +1,8 @@
 //! Writes the response to `/metrics`, in version 0.0.4 of Prometheus's text format.
 //!
-//! The names of steps and of user metrics appear only as label values, so they can be any text.
+//! The names of steps and of user metrics appear only as label values, so they can be any text. A
+//! *problem* is a finding of the job's diagnosis about something that delays or loses output. A
+//! *worker* is one parallel instance of a stage (a chain of steps between two shuffles).
 
 use std::fmt::Write;
 

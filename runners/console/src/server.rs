@@ -1,8 +1,9 @@
 //! The HTTP server of `--ui`, which serves the web page, the page's data and the metrics.
 //!
-//! The job's data and all *actions* (POST requests, such as to stop the job) need a token. If the
-//! user has not chosen a token, the server generates one. The server then listens only on loopback,
-//! answers only requests that name a loopback host, and serves `/metrics` without the token.
+//! The job's data and all *actions* (POST requests, such as to stop the job) need an access token.
+//! If the user has not chosen a token, the server generates one. With a generated token, the server
+//! listens only on loopback, answers only requests that name a loopback host, and serves `/metrics`
+//! without the token.
 //!
 //! An action also needs the header `X-Panewise`. A browser sends a custom header across sites only
 //! with CORS permission, which this server never gives. The server uses no cookies.
@@ -297,7 +298,8 @@ async fn perform_action(uri: &Uri, monitor: &Monitor, control: &ControlHandle) -
             let is_on = query.get("on").is_some_and(|on| on == "true");
             monitor.tracer.set_sampling(is_on);
         }
-        // A trace records the latest elements and panes of one key in one grouping.
+        // A trace records the latest elements and panes of one key in one grouping (a step that
+        // groups by key and window).
         "/api/trace" => {
             let grouping = query
                 .get("step")

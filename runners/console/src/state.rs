@@ -154,7 +154,8 @@ fn watermark_json(watermark: Option<Timestamp>) -> Value {
 }
 
 fn trace_json(TraceDiagram { step, key, sheet }: TraceDiagram) -> Value {
-    // The sheet's `causes` are the elements and watermarks that the trace has recorded.
+    // A `Sheet` is the data of a pane diagram. Its `causes` are the elements and watermarks that
+    // were recorded for the key that the user has chosen to trace.
     let svg = if sheet.causes.is_empty() {
         None
     } else {

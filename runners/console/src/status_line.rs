@@ -46,8 +46,8 @@ pub(crate) async fn show(monitor: &Monitor) -> Infallible {
     }
 }
 
-/// Returns the job's counts, the largest backlog of any source, and the first finding of its
-/// diagnosis, on one line.
+/// Returns one line with the job's counts, the largest backlog of any source, and the job's first
+/// finding about what delays its output.
 fn status_text(monitor: &Monitor, elapsed: Duration) -> String {
     let report = Report::new(&monitor.plan, Ending::Running);
     let latest = lock(&monitor.stats).latest();

@@ -116,7 +116,8 @@ impl Trace {
         }
     }
 
-    /// Returns the events as a script of elements and watermarks, with the panes that they caused.
+    /// Returns the events as a list of elements and watermarks, with the panes that each of those
+    /// caused.
     fn to_sheet(&self) -> Sheet {
         let mut causes = Vec::new();
         let mut lines = Vec::new();

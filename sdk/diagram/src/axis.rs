@@ -1,4 +1,4 @@
-//! The event-time axis of a picture: its range, and its ticks at round times.
+//! The event-time axis of a picture of panes: its range, and its ticks at round times.
 
 use panewise_sdk::time::Timestamp;
 
@@ -49,8 +49,8 @@ fn tick_intervals(style: TimeStyle) -> Vec<i128> {
 }
 
 impl Axis {
-    /// Returns an axis that covers `times`, with a margin on both sides. The start and the end of
-    /// time are ignored.
+    /// Returns an axis that covers `times`, with a margin on both sides. The minimum and maximum
+    /// timestamps, such as the bounds of the global window, are ignored.
     pub(crate) fn covering(times: impl Iterator<Item = Timestamp>) -> Self {
         let micros: Vec<_> = times
             .filter(|&time| is_finite(time))

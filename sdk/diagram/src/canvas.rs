@@ -1,6 +1,7 @@
 //! Writes the SVG shapes that a picture of panes is made of.
 //!
-//! Coordinates are pixels from the top left. Colour only repeats what a word or a shape also says.
+//! Coordinates are pixels from the top left. Colour is never the only cue: a word or a shape always
+//! gives the same information.
 //!
 //! A *panel* is the rectangle in which one key is drawn. A *retraction* cancels an earlier pane. An
 //! element is *too late* if its window had expired.

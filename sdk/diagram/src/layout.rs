@@ -1,10 +1,11 @@
 //! Decides where the parts of a [`Sheet`] go in its picture.
 //!
 //! A sheet lists the *steps* of a pipeline's scripted input (elements, watermarks and advances of
-//! processing time) as its `causes`. Its *lines* are the panes and too-late elements that each step
-//! caused. The picture has a *panel* for each key, in which event time runs from left to right. The
-//! steps of the script run upwards. Each step gets as many *lanes* (rows of equal height) as it
-//! needs for its panes not to overlap. Lanes are numbered from the bottom.
+//! processing time) as its `causes`. The sheet's *lines* are the panes and too-late elements (those
+//! whose window had expired) that each step caused. The picture has a *panel* for each key, in
+//! which event time runs from left to right. The steps of the script run upwards. Each step gets as
+//! many *lanes* (rows of equal height) as it needs for its panes not to overlap. Lanes are numbered
+//! from the bottom.
 
 use std::collections::BTreeSet;
 

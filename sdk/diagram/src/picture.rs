@@ -4,8 +4,9 @@
 //! runs upwards. Each step is drawn in one or more *lanes* (rows), which the [`Layout`] assigns.
 //!
 //! A sheet lists the *steps* of a pipeline's scripted input (elements, watermarks and advances of
-//! processing time) as its `causes`. Its *lines* are the panes and too-late elements that each step
-//! caused. Strings such as `head`, `note` and `mark` are CSS classes, which `canvas` defines.
+//! processing time) as its `causes`. The sheet's *lines* are the panes and too-late elements (those
+//! whose window had expired) that each step caused. Strings such as `head`, `note` and `mark` are
+//! CSS classes, which `canvas` defines.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;

@@ -240,7 +240,7 @@ pub(crate) fn is_finite(time: Timestamp) -> bool {
 }
 
 /// Formats a time as `12:00` or `12:00:30`, preceded by its date unless the date is 1970-01-01.
-/// That is the date which the test kit's `at` gives to a time of day.
+/// Tests write times as `at("12:00")`, which means that time of day on 1970-01-01.
 pub fn short_time(time: Timestamp) -> String {
     let text = time.to_string();
     let Some((date, time_of_day)) = text.strip_suffix('Z').and_then(|text| text.split_once('T'))

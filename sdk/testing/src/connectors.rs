@@ -1,13 +1,13 @@
 //! Checks that a source or a sink survives crashes around its checkpoints.
 //!
 //! The checks use the wall clock, real files and real servers. A check runs one job several times,
-//! and each run resumes from the checkpoint of the run before. The job's sink is wrapped in a
-//! [`CrashingSink`], which makes the run fail at a chosen point of the checkpoint protocol.
+//! and each run resumes from the latest checkpoint of the previous run. The job's sink is wrapped
+//! in a [`CrashingSink`], which makes the run fail at a chosen point of the checkpoint protocol.
 //!
 //! In that protocol, each writer *stages* its output, which yields *committables* (`receipts`) that
-//! describe it. The sink *seals* the output, the checkpoint is stored, and the sink *commits* the
-//! output. An `Epoch` holds the committables of one checkpoint. The *local runners* are those that
-//! use one process.
+//! describe the staged output. The sink *seals* the output (makes it durable), the checkpoint is
+//! stored, and the sink *commits* the output (makes it visible). An `Epoch` holds the committables
+//! of one checkpoint. The *local runners* are those that use one process.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -72,9 +72,9 @@ type Occurrences = BTreeMap<String, usize>;
 
 /// Reads a source through up to eight crashes, and compares the committed elements with `expected`.
 ///
-/// The runs use each local runner and different parallelisms, and crash for as long as the input
-/// lasts. `source` is called for each run. Elements are compared by their `Debug` text, in any
-/// order. A few hundred elements are a good amount.
+/// The runs use each local runner and different parallelisms. Each run crashes, until the input is
+/// used up or the eight crashes are over. `source` is called for each run. Elements are compared by
+/// their `Debug` text, in any order. A few hundred elements are a good amount.
 ///
 /// A source whose input is [redelivered](Rereading::Redelivery) may repeat elements. A source that
 /// can [never](Rereading::Never) reread its input is run once, without crashes. An unbounded source
@@ -86,7 +86,8 @@ type Occurrences = BTreeMap<String, usize>;
 /// ```
 ///
 /// # Panics
-/// If the elements differ in any other way, or if a run fails by itself.
+/// If the elements differ, apart from the repeats that are allowed above, or if a run fails for a
+/// reason other than a planned crash.
 #[track_caller]
 pub fn check_source<S: Source<Item: Debug>>(
     source: impl Fn() -> S,
@@ -142,7 +143,8 @@ pub fn check_source<S: Source<Item: Debug>>(
 /// ```
 ///
 /// # Panics
-/// If the elements differ in any other way, or if a run fails by itself.
+/// If the elements differ, apart from the repeats that are allowed above, or if a run fails for a
+/// reason other than a planned crash.
 #[track_caller]
 pub fn check_sink<T: Element + Clone + Debug + Sync, K: Sink<T>, R: IntoIterator<Item: Debug>>(
     items: Vec<T>,
@@ -277,7 +279,7 @@ struct CrashingSink<K> {
     /// Whether the run has read an element.
     has_seen_element: Arc<AtomicBool>,
     /// The number of checkpoints that were sealed after the run's first element. The job's last
-    /// checkpoint counts once more.
+    /// checkpoint adds one more, so that a short run can still crash there.
     seal_count: AtomicUsize,
 }
 

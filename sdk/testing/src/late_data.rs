@@ -1,11 +1,13 @@
-//! Searches for an arrival order in which a stream gives a different net result from a batch.
+//! Searches for an arrival order in which a stream gives a different net result than the same
+//! elements give as a bounded input.
 //!
 //! The *net result* is the set of values that are current when the input ends, after retractions
 //! have cancelled their panes.
 //!
 //! A *batch* here is a run with bounded input. A *script* is a stream's input as a list of *steps*:
 //! elements, watermarks and advances of processing time (`Clock`). The *sample* is the user's list
-//! of elements with their event times.
+//! of elements with their event times. The *batch size* is a different matter: it is the number of
+//! elements that move between the pipeline's transforms as a unit.
 
 use std::fmt::{self, Debug, Display};
 use std::time::Duration;
@@ -74,8 +76,8 @@ impl<T: Debug> Debug for Counterexample<T> {
 ///
 /// A hundred seeded runs vary the order of the sample, the watermark, processing time, the runner
 /// and the batch size. An element may arrive up to `lateness` behind the watermark. The sample
-/// keeps its order if the transform depends on the order of arrival, through `apply_changes` or
-/// `latest_per_key`.
+/// keeps its order if the transform depends on the order of arrival, as `apply_changes` and
+/// `latest_per_key` do.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -165,7 +167,7 @@ fn direct_options() -> RunOptions {
 /// The user's transform, which can be run as a batch or as a stream.
 struct TransformUnderTest<'a, T, U> {
     transform: &'a dyn Fn(PCollection<T>) -> PCollection<U>,
-    /// Whether a step of the transform declares that it depends on the order of arrival.
+    /// Whether any part of the transform declares that it depends on the order of arrival.
     needs_order: bool,
 }
 

@@ -5,8 +5,9 @@
 //!
 //! A *script* is a test input: a list of elements, watermarks and advances of processing time, each
 //! called a *step* or a *cause*. The *local runners* are `direct`, `microbatch` and `streaming`. A
-//! *trial* is one run. A *sheet* holds a run's panes as text, and a *transcript* is a sheet with
-//! the panes themselves.
+//! *sheet* holds a run's panes as text, and a *transcript* is a sheet with the panes themselves. A
+//! *grouping* is a step that groups by key and window. A *retraction* is a negated copy of an
+//! earlier pane, which cancels that pane. An element is *too late* if its window had expired.
 
 use std::fmt::Debug;
 
@@ -29,10 +30,12 @@ pub trait PanesOf {
 
     /// Returns the transcript of the direct runner, and checks that the other local runners agree.
     ///
-    /// The runners must emit the same panes. But if the transform has several groupings, a flatten
-    /// or a reshuffle, its panes are not deterministic, and the runners must only give the same net
-    /// result. If the transform has no net result either, as after `with_panes` or `upserts`, the
-    /// runners must only succeed.
+    /// The runners must emit the same panes. But if the transform has several groupings or stateful
+    /// steps, a flatten, a reshuffle, an async step or a step with two inputs, its panes are not
+    /// deterministic, and the runners need only give the same net result. A transform whose output
+    /// is a changelog, as that of `with_panes` or `upserts` is, has no net result, because its
+    /// retractions have become ordinary records. If such a transform's panes are not deterministic
+    /// either, the runners need only succeed.
     ///
     /// # Panics
     /// If the pipeline fails validation or fails to run, or if the runners disagree.
@@ -283,7 +286,7 @@ fn compare_runners<U: Element + Debug>(
             let actual = NetResult::run(build, &options).map_err(add_flags)?;
             check_runner_agrees("net results", &options, &expected.text(), &actual.text())?;
         } else {
-            // There is nothing to compare, so the run must only succeed.
+            // There is nothing to compare, so the run need only succeed.
             ScriptRun::run(build, &options).map_err(add_flags)?;
         }
     }
@@ -294,8 +297,9 @@ fn compare_runners<U: Element + Debug>(
         Err(error) if !matches!(error.kind(), ErrorKind::Refused(_)) => return Err(error),
         net => net,
     };
-    // Sorting puts each retraction before its replacement. A changelog turns both into ordinary
-    // records, which sorting cannot tell apart, so they keep the order in which they were emitted.
+    // Sorting puts each retraction before its replacement. A changelog step, such as `with_panes`,
+    // turns retractions and panes into ordinary records, which sorting cannot tell apart, so they
+    // keep the order in which they were emitted.
     let order = if is_deterministic && reference.count_steps(&["changelog"]) == 0 {
         LineOrder::Canonical
     } else {
@@ -310,8 +314,9 @@ fn compare_runners<U: Element + Debug>(
 
 /// Returns the options of the runs that are compared with the reference run.
 fn other_runner_options<U>(reference: &ScriptRun<U>) -> [RunOptions; 4] {
-    // Large batches change how inputs interleave. That matters to a step with two inputs. After a
-    // flatten, it could also let a too-late element arrive before the watermark.
+    // Large batches change how inputs interleave. That matters to a transform with two inputs.
+    // After a flatten, it could also let a too-late element arrive before the watermark that
+    // expires its window.
     let has_flatten = reference.count_steps(&["flatten"]) > 0;
     let depends_on_interleaving =
         reference.has_two_inputs() || (has_flatten && reference.exceeded_lateness);

@@ -2,7 +2,8 @@
 //!
 //! A *script* is a test input that lists elements, watermarks and advances of processing time. A
 //! *retraction* is a negated copy of an earlier pane, which cancels that pane. The *net result* is
-//! the values that remain at the end. `Error::refused` creates a validation error.
+//! the values that remain at the end. `Error::refused` creates a validation error. A *grouping* is
+//! a step that groups by key and window.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -62,8 +63,8 @@ impl<U: Element + Debug> ScriptRun<U> {
         let records = build(&pipeline).record_local();
         let mut planned = PlannedJob::new(&pipeline, options)?;
         planned.plan.metrics().lock().records_dropped_elements = true;
-        // In lockstep, each stage takes the script's steps in order, whichever senders they come
-        // from.
+        // `follow_script_order` makes every part of the job process the script's entries in the
+        // script's order, even if they arrive from different upstream instances.
         if options.batch_size == 1 {
             planned.plan.follow_script_order();
         }
@@ -116,7 +117,8 @@ pub(super) struct NetResult<U> {
 
 impl<U: Element + Debug> NetResult<U> {
     /// Runs the transform, and returns its net result. Retractions cancel their panes. If later
-    /// panes replace earlier panes without retractions, only each window's closing pane counts.
+    /// panes replace earlier panes without retractions, only the pane that each window emits when
+    /// it expires counts.
     pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
         Self::run_with(build, &|build| ScriptRun::run(build, options))
     }

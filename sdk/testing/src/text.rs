@@ -91,7 +91,8 @@ fn top_level_commas(text: &str) -> Vec<usize> {
 }
 
 /// Turns `Debug` text into a Rust expression. Only strings and timestamps are rewritten: a string
-/// gets `.into()`, and a timestamp becomes a call of the test kit's `at`.
+/// gets `.into()`, and a timestamp becomes a call of `at`, the function with which tests write
+/// times.
 pub(super) fn as_expression(text: &str) -> String {
     let is_same_token = |a: &ScannedChar, b: &ScannedChar| {
         (a.is_quoted && b.is_quoted) || (a.is_in_word() && b.is_in_word())

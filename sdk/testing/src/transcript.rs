@@ -44,12 +44,13 @@ impl<U> Transcript<U> {
             .count()
     }
 
-    /// Returns the net result: the final values of each window, as `final_values` gives them. For
-    /// discarding panes, the net result is the transform's result for a window's whole content.
+    /// Returns the net result: the values of each window that remain once all panes and retractions
+    /// have been applied, as `final_values` gives them. In discarding mode, the net result is what
+    /// the transform gives if each window fires once, with all its elements.
     ///
     /// # Panics
-    /// If the output has no net result, because it is a log of changes or because `final_values` on
-    /// it would fail validation.
+    /// If the output has no net result, because it is a changelog, such as the output of
+    /// `with_panes`, or because `final_values` on it would fail validation.
     #[track_caller]
     pub fn net(&self) -> &[(Interval, U)] {
         match &self.net {

@@ -2,7 +2,7 @@
 //!
 //! The file system also plays a *reader*: another program that watches the job's output. The reader
 //! sees every file outside the checkpoint folder whose name does not start with `.` or `_`, and may
-//! take away (delete) *part files*, which are the output files that a sink publishes while the job
+//! *take* (delete) *part files*, which are the output files that a sink publishes while the job
 //! runs.
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,9 +1,9 @@
 //! Deterministic simulation of whole jobs.
 //!
-//! The real stages, coordinator and sinks run under a seeded scheduler, on a simulated disk that is
-//! slow, fails, and loses unsynced data. A *fault* is any event that the simulation injects, such
-//! as a crash, a failed disk call or a second copy of the job. Each simulation has a limited number
-//! of faults, so that the job can finish in the end.
+//! The real operators, coordinator and sinks run under a seeded scheduler, on a simulated disk that
+//! is slow, fails, and loses unsynced data. A *fault* is any event that the simulation injects,
+//! such as a crash, a failed disk call or a second copy of the job. Each simulation has a limited
+//! number of faults, so that the job can finish in the end.
 //!
 //! The *coordinator* starts the job and drives its checkpoints. A *power cut* kills every process
 //! and loses unsynced data. The *reader* is a simulated consumer of the job's output. It sees every
@@ -65,8 +65,8 @@ pub struct Simulated {
 /// sources must be finite. A seed replays exactly, unless a source uses its own threads or clocks.
 ///
 /// The simulation fails if the job cannot finish after the last fault, if a visible file ever
-/// changes, if a file that was committed exactly once is gone at the end, or if a hidden file is
-/// left behind.
+/// changes, if a file that was committed exactly once is gone at the end, or if a hidden file (one
+/// whose name starts with `.` or `_`, as that of staged output does) is left behind.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -86,12 +86,13 @@ pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     simulate_with(seed, &build, run_to_end)
 }
 
-/// Does the same as [`simulate`], with the job on a simulated cluster.
+/// Runs a job under the same faults and checks as [`simulate`], but on a simulated cluster.
 ///
-/// Each worker and the leader, which drives the checkpoints and commits the sinks, build the
-/// pipeline for themselves. Besides the faults of the disk, the cluster aborts checkpoints and
-/// takes savepoints. It loses, delays and repeats its notices that a checkpoint is stored, and it
-/// replaces the leader while the old leader may still commit.
+/// The cluster has workers, which run the job's steps, and a leader, which drives the checkpoints
+/// and commits the sinks. Each of them builds the pipeline for itself. Besides the faults of the
+/// disk, the cluster aborts checkpoints and takes savepoints. It loses, delays and repeats its
+/// notices that a checkpoint is stored, and it replaces the leader while the old leader may still
+/// commit.
 pub fn simulate_cluster(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     simulate_with(seed, &build, cluster::run_to_end)
 }
@@ -135,7 +136,7 @@ fn has_sink_that_commits_early(build: BuildJob<'_>) -> Result<bool> {
     build(&pipeline);
     let options = RunOptions::default().with_checkpoint_dir(CHECKPOINTS);
     let plan = PlannedJob::new(&pipeline, &options)?.plan;
-    // A promise is the guarantee that one sink gives after a crash.
+    // `promises` returns the delivery guarantee of each sink.
     Ok(plan
         .promises()
         .iter()
@@ -196,7 +197,8 @@ fn new_process(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Resul
     let pipeline = Pipeline::new();
     build(&pipeline);
     let planned = match PlannedJob::new(&pipeline, &options) {
-        // This job fails validation with automatic restarts, so it runs without them.
+        // A source of this job cannot go back to a checkpoint within one process, so the job fails
+        // validation with `--restarts`, and runs without that option.
         Err(error) if matches!(error.kind(), ErrorKind::Refused("cannot_restart")) => {
             PlannedJob::new(&pipeline, &options.with_restarts(0))?
         }
@@ -205,7 +207,7 @@ fn new_process(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Resul
     Ok(Process::new(simulation, planned.plan, None))
 }
 
-/// Starts processes until a process without faults finds that the job has already finished.
+/// Starts processes until a process that met no fault finds that the job has already finished.
 /// Returns the number of times that two processes ran at once.
 fn run_to_end(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>) -> Result<u32> {
     let mut overlaps = 0;

@@ -70,12 +70,13 @@ pub(super) struct WorldState {
     /// The number of crashes so far, with or without a power cut.
     pub(super) crashes: u32,
     power_cuts: u32,
-    /// The identifiers (`token`) of the processes that take turns. Only the first process runs.
+    /// The identifiers (`token`) of the processes that take turns. Only the first process in the
+    /// list runs.
     run_queue: Vec<u32>,
 }
 
 impl SharedSimulation {
-    /// Returns a world with an empty disk and no faults.
+    /// Returns a simulation with an empty disk and no faults.
     pub(super) fn new(random: SmallRng) -> Arc<Self> {
         let state = WorldState {
             random,
@@ -138,7 +139,8 @@ pub(super) struct ProcessState {
     pub(super) control: ControlHandle,
     /// Whether the process has crashed or ended.
     is_dead: AtomicBool,
-    /// The world's count of power cuts when the process started. The next cut kills the process.
+    /// The simulation's count of power cuts when the process started. The next cut kills the
+    /// process.
     power_cuts_at_start: u32,
     /// The number of times that the coordinator has waited.
     wait_count: AtomicI64,

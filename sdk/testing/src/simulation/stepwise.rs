@@ -26,7 +26,8 @@ use crate::script_run::{BuildTest, RUNNERS, ScriptRun, run_options};
 /// advances time by this much.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1 << 16);
 
-/// Runs the transform to its end. The returned trial does not list too-late elements.
+/// Runs the transform to its end. The returned `ScriptRun` does not list the elements that were
+/// dropped as too late.
 pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<ScriptRun<U>> {
     let simulation = SharedSimulation::new(SmallRng::seed_from_u64(0));
     let mut records = Vec::new();
@@ -36,14 +37,16 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<ScriptR
         let pipeline = Pipeline::new();
         let recorded = build(&pipeline).record_local();
         let mut plan = PlannedJob::new(&pipeline, &options_for_step(step))?.plan;
-        // Each stage takes the script's steps in order, whichever senders they come from.
+        // Every part of the job processes the script's steps in order, even if they arrive from
+        // different upstream instances.
         plan.follow_script_order();
         let gate: TaskGate =
             Box::new(move |process, task| crash_after_step(step as u64, process, task));
         let process = Process::new(&simulation, plan, Some(gate));
         let outcome = process.run();
 
-        // The next process emits the panes after the latest checkpoint again.
+        // Keep only the panes up to the latest checkpoint, since the next process emits the later
+        // panes again.
         let latest_checkpoint = process.plan.metrics().lock().checkpoints.latest;
         records.extend(recorded.take_until(latest_checkpoint.unwrap_or(0)));
         match outcome {
@@ -81,7 +84,8 @@ fn options_for_step(step: usize) -> RunOptions {
 /// the power. Returns whether `task` may take its turn.
 fn crash_after_step(step: u64, process: &Process, task: &Task) -> bool {
     let has_checkpoint = process.plan.metrics().lock().checkpoints.count > 0;
-    // A halted task belongs to a run that is already ending, which is left to end.
+    // A halted task has been told to stop at once, because its run is already ending. Such a run is
+    // not crashed.
     if has_checkpoint && !task.is_halted() {
         process.crash_with_power_cut();
         return false;

@@ -1,10 +1,12 @@
-//! One attempt on the simulated cluster. Each step lets one randomly chosen thing happen.
+//! Runs one attempt on the simulated cluster, as a sequence of *steps*. In each step one randomly
+//! chosen thing happens, such as a worker processing a record.
 //!
 //! An *attempt* is one run of the job, from a start or restore. The *engine* stands for a system
 //! such as Flink, which carries records, aligns barriers and stores checkpoints. A *worker* runs
 //! one instance of a *stage*, which is the steps between two shuffles. The *leader* drives the
 //! checkpoint protocol and commits the sinks. The *client* is the program that submitted the job. A
-//! *zombie* is a leader that has been replaced but is still running.
+//! *zombie* is a leader that has been replaced but is still running. A *fault* is a failure that
+//! the simulation injects.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -36,7 +38,7 @@ const MAX_STEPS: u32 = 5_000_000;
 
 /// How an attempt has ended without an error.
 pub(super) enum Outcome {
-    /// The attempt has found that an earlier one finished the job.
+    /// The attempt has found that an earlier attempt finished the job.
     AlreadyFinished,
     /// The engine has replaced the leader, and the old one may still commit.
     LeaderReplaced,
@@ -108,8 +110,9 @@ fn plan_in_new_process(build: BuildJob<'_>, options: &RunOptions) -> Result<Plan
     build(&pipeline);
     let placement = Placement::Cluster(Submission::Attached);
     let tuning = panewise_cluster::tuning(options);
-    // The parallelism of 1 is replaced when a `Layout` is applied. The empty map defers asking the
-    // sources for their splits until they are read.
+    // The parallelism of 1 is a placeholder, until a `Layout` (the number of instances of each
+    // stage) is applied. The empty map defers asking the sources for their splits until they are
+    // read.
     let mut plan = Plan::new(
         pipeline.graph()?,
         1,
@@ -134,7 +137,8 @@ impl<'a> Attempt<'a> {
         panewise_cluster::check_plan(&submitted)?;
         let layout = Layout::new(&submitted, options.parallelism.unwrap_or(1))?;
         let machine = Process::new(simulation, layout.apply(&submitted)?, None);
-        // The whole cluster runs on this thread, so it needs no place in the world's run queue.
+        // The whole cluster runs on this thread, so it need not take turns with other simulated
+        // processes.
         machine.stop_taking_turns();
         let environment: Arc<dyn Environment> = Arc::new(machine.clone());
         let new_plan = || {
@@ -233,7 +237,8 @@ impl<'a> Attempt<'a> {
                     }
                 }
                 1 => self.deliver_notice()?,
-                // A fault that would fail a disk call replaces the leader here.
+                // `inject_faults` returns true if the next disk call should fail. Here that fault
+                // replaces the leader instead.
                 2 if self.machine.inject_faults()? => return Ok(self.replace_leader()),
                 2 => self.wake_zombie(),
                 3..8 => self.run_leader()?,
@@ -432,7 +437,8 @@ impl<'a> Attempt<'a> {
         } else {
             return Ok(());
         };
-        // The engine's own tools stop a job without telling the leader first.
+        // The engine's own tools can stop a job without telling the leader first, so the leader is
+        // told only half of the time.
         if kind == BarrierKind::Stop && self.machine.random_below(2) == 0 {
             self.leader.prepare_stop()?;
             self.route(None);
@@ -480,7 +486,8 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
-    /// Ends the attempt, and leaves its leader alive to get one last notice during a later attempt.
+    /// Ends the attempt, and leaves its leader alive to get one last notice of a stored checkpoint
+    /// during a later attempt.
     fn replace_leader(self) -> Outcome {
         let stored_checkpoint = self
             .engine
