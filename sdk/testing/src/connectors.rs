@@ -19,6 +19,7 @@ use panewise_sdk::batch::Batch;
 use panewise_sdk::checkpoint::{Attempt, Disk, Encoded, Snapshot};
 use panewise_sdk::sink::{Delivery, Epoch, Publish, Sink, SinkInfo, Writer};
 use panewise_sdk::source::{FromIter, Rereading, Source};
+use panewise_sdk::time::Timestamp;
 use panewise_sdk::{Element, Error, PCollection, Pipeline, Result};
 
 use panewise_runner::job;
@@ -300,6 +301,10 @@ impl<K: Publish> Publish for CrashingSink<K> {
         self.sink.published(disk)
     }
 
+    fn latest_staging_attempt(&self, disk: &dyn Disk) -> Result<u64> {
+        self.sink.latest_staging_attempt(disk)
+    }
+
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.sink.check(epoch)
     }
@@ -334,6 +339,22 @@ impl<K: Publish> Publish for CrashingSink<K> {
 
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.sink.sweep(epoch)
+    }
+
+    fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
+        self.sink.detach(epoch)
+    }
+
+    fn vanished(&self, epoch: &Epoch<'_>, taken_at: Timestamp) -> Option<String> {
+        self.sink.vanished(epoch, taken_at)
+    }
+
+    fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
+        self.sink.append(epoch)
+    }
+
+    fn receive(&self, bytes: Vec<u8>) -> Result<()> {
+        self.sink.receive(bytes)
     }
 
     fn close(&self) {

@@ -85,6 +85,12 @@ impl<S: Element, L: Send, T: Element, U: Element> Operator for TableOperator<S, 
                 mut positions,
                 count,
             } = (self.functions.map)(&batch.values[self.done..], table)?;
+            if count == 0 && self.done < batch.values.len() {
+                return Err(
+                    Error::failed("its function has mapped none of the elements")
+                        .help("map at least one element in each call, and return their `count`"),
+                );
+            }
             for position in &mut positions {
                 *position += self.done as u32;
             }
