@@ -7,8 +7,11 @@
 //! Each value is a *tag* byte, which gives the value's type, followed by a payload. The *end* tag
 //! closes a sequence or map.
 
+use std::convert::Infallible;
+use std::fmt;
+
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer};
-use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, Expected, MapAccess, SeqAccess, Visitor};
 
 use super::{CodecError, MAX_DEPTH, tag};
 
@@ -18,10 +21,10 @@ const STACK_CHECK_DEPTH: usize = 32;
 /// Calls `read`, on a new stack segment if the thread's stack is nearly full.
 #[cold]
 #[inline(never)]
-fn with_enough_stack<T>(read: impl FnOnce() -> T) -> T {
+fn with_enough_stack(read: &mut dyn FnMut()) {
     const MIN_FREE_BYTES: usize = 256 << 10;
     const SEGMENT_BYTES: usize = 4 << 20;
-    stacker::maybe_grow(MIN_FREE_BYTES, SEGMENT_BYTES, read)
+    stacker::maybe_grow(MIN_FREE_BYTES, SEGMENT_BYTES, read);
 }
 
 /// A deserializer that reads values from the front of a byte slice.
@@ -82,6 +85,23 @@ impl<'de> Decoder<'de> {
         str::from_utf8(self.bytes()?).map_err(|_| damaged())
     }
 
+    /// Reads the next tag if it is the given one, and returns whether it was.
+    #[inline]
+    fn take_tag(&mut self, tag: u8) -> bool {
+        let Some(rest) = self.remaining.strip_prefix(&[tag]) else {
+            return false;
+        };
+        self.remaining = rest;
+        true
+    }
+
+    /// Returns the error for a next value that is not of the expected type.
+    #[cold]
+    fn mismatch(&mut self, expected: &dyn Expected) -> CodecError {
+        let Err(error) = self.deserialize_any(Refusing(expected));
+        error
+    }
+
     /// Calls `read` one level of nesting deeper, or fails if that would exceed [`MAX_DEPTH`].
     #[inline]
     fn nested<T>(
@@ -95,7 +115,15 @@ impl<'de> Decoder<'de> {
         let result = if self.depth < STACK_CHECK_DEPTH {
             read(self)
         } else {
-            with_enough_stack(|| read(self))
+            // `with_enough_stack` is not generic, so `read` and its result pass through options.
+            let mut read = Some(read);
+            let mut result = None;
+            with_enough_stack(&mut || {
+                if let Some(read) = read.take() {
+                    result = Some(read(self));
+                }
+            });
+            result.unwrap_or_else(|| Err(damaged()))
         };
         self.depth -= 1;
         result
@@ -107,14 +135,27 @@ impl<'de> Decoder<'de> {
         read: impl FnOnce(&mut Self) -> Result<T, CodecError>,
     ) -> Result<T, CodecError> {
         let value = self.nested(read)?;
-        self.remaining = self
-            .remaining
-            .strip_prefix(&[tag::END])
-            .ok_or_else(damaged)?;
-        Ok(value)
+        if self.take_tag(tag::END) {
+            Ok(value)
+        } else {
+            Err(damaged())
+        }
     }
 }
 
+/// A visitor that accepts no value. Its errors name the value found, and the type expected.
+struct Refusing<'a>(&'a dyn Expected);
+
+impl Visitor<'_> for Refusing<'_> {
+    type Value = Infallible;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+// `deserialize_any` compiles a call for every tag. Collections, structs and options are the many
+// types of a program, so their methods handle only the tags that can encode them.
 impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     type Error = CodecError;
 
@@ -136,6 +177,62 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
             tag::SEQUENCE => self.container(|inner| visitor.visit_seq(inner)),
             tag::MAP => self.container(|inner| visitor.visit_map(inner)),
             _ => Err(damaged()),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, CodecError> {
+        if self.take_tag(tag::SOME) {
+            self.nested(|inner| visitor.visit_some(inner))
+        } else if self.take_tag(tag::NONE) || self.take_tag(tag::UNIT) {
+            visitor.visit_none()
+        } else {
+            Err(self.mismatch(&visitor))
+        }
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, CodecError> {
+        if self.take_tag(tag::SEQUENCE) {
+            self.container(|inner| visitor.visit_seq(inner))
+        } else {
+            Err(self.mismatch(&visitor))
+        }
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(
+        self,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, CodecError> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, CodecError> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, CodecError> {
+        if self.take_tag(tag::MAP) {
+            self.container(|inner| visitor.visit_map(inner))
+        } else {
+            Err(self.mismatch(&visitor))
+        }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, CodecError> {
+        if self.remaining.first() == Some(&tag::SEQUENCE) {
+            self.deserialize_seq(visitor)
+        } else {
+            self.deserialize_map(visitor)
         }
     }
 
@@ -169,7 +266,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     serde::forward_to_deserialize_any! {
         bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes
-        byte_buf option unit unit_struct seq tuple tuple_struct map struct identifier
+        byte_buf unit unit_struct identifier
     }
 }
 

@@ -14,6 +14,7 @@ mod store;
 mod table;
 mod timers;
 mod window_map;
+mod window_tree;
 mod windowed;
 
 pub(crate) use cold::ColdKeyInfo;

@@ -22,6 +22,15 @@ pub(super) enum SortedMap<K, V> {
     Tree(BTreeMap<K, V>),
 }
 
+/// Moves the entries of a deque into a tree. `collect` would compile a sort for each type of entry.
+fn drain_to_tree<K: Ord, V>(deque: &mut VecDeque<(K, V)>) -> BTreeMap<K, V> {
+    let mut tree = BTreeMap::new();
+    while let Some((key, value)) = deque.pop_front() {
+        tree.insert(key, value);
+    }
+    tree
+}
+
 impl<K, V> Default for SortedMap<K, V> {
     fn default() -> Self {
         Self::Deque(VecDeque::new())
@@ -118,7 +127,7 @@ impl<K: Ord, V> SortedMap<K, V> {
                 None
             }
             Err(_) => {
-                let mut tree: BTreeMap<K, V> = deque.drain(..).collect();
+                let mut tree = drain_to_tree(deque);
                 tree.insert(key, value);
                 *self = Self::Tree(tree);
                 None
@@ -137,7 +146,7 @@ impl<K: Ord, V> SortedMap<K, V> {
             shrink_if_sparse(deque);
             return Some(value);
         }
-        let mut tree: BTreeMap<K, V> = deque.drain(..).collect();
+        let mut tree = drain_to_tree(deque);
         let value = tree.remove(key);
         *self = Self::Tree(tree);
         value

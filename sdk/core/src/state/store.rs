@@ -269,7 +269,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
     /// slot, and return the key's due times and watermark hold.
     pub(crate) fn spill_if_needed(
         &mut self,
-        release: impl FnMut(Slot, &mut V) -> ColdKeyInfo,
+        release: &mut dyn FnMut(Slot, &mut V) -> ColdKeyInfo,
     ) -> Result<bool> {
         self.earlier_changes = self.earlier_changes.wrapping_add(self.recent_changes);
         self.recent_changes = 0;
@@ -297,7 +297,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
 
     /// Evicts keys until half of the store's memory is free. Keys that have not been used since the
     /// last eviction go first.
-    fn evict_half(&mut self, mut release: impl FnMut(Slot, &mut V) -> ColdKeyInfo) -> Result<()> {
+    fn evict_half(&mut self, release: &mut dyn FnMut(Slot, &mut V) -> ColdKeyInfo) -> Result<()> {
         let Evicted {
             keys: mut cold,
             is_used,
@@ -416,7 +416,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         if self.needs_memory_check() {
             let journal = self.journal.take();
             self.is_loading = true;
-            self.spill_if_needed(|_, _| ColdKeyInfo {
+            self.spill_if_needed(&mut |_, _| ColdKeyInfo {
                 due: [Timestamp::MAX, UNSEEN],
                 hold: Timestamp::MAX,
             })?;

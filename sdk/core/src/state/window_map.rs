@@ -1,11 +1,9 @@
 //! A map from one key's windows to their state, in the order of the windows' ends.
 
-use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Unbounded};
-
 use either::Either;
 use smallvec::SmallVec;
 
+use super::window_tree::{WindowTree, sort_key};
 use crate::model::window::Interval;
 use crate::time::Timestamp;
 
@@ -17,43 +15,7 @@ pub(crate) enum WindowMap<T> {
     /// A sorted vector. Most keys have one unexpired window, which is stored inline.
     Few(SmallVec<[(Interval, T); 1]>),
     /// A tree, in which an operation costs O(log n) even for a key with millions of windows.
-    Many(BTreeMap<SortKey, T>),
-}
-
-/// A window's bounds, with the end first, so that the derived order is the order of the map.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SortKey {
-    end: Timestamp,
-    start: Timestamp,
-}
-
-impl SortKey {
-    /// Returns the least sort key of any window that ends at `end`.
-    #[inline]
-    fn first_ending_at(end: Timestamp) -> Self {
-        Self {
-            end,
-            start: Timestamp::MIN,
-        }
-    }
-
-    #[inline]
-    fn window(self) -> Interval {
-        Interval::new(self.start, self.end)
-    }
-}
-
-#[inline]
-fn sort_key(window: Interval) -> SortKey {
-    SortKey {
-        end: window.end,
-        start: window.start,
-    }
-}
-
-/// Returns the window of an entry of the tree.
-fn window_of<T>((key, _): (&SortKey, T)) -> Interval {
-    key.window()
+    Many(Box<WindowTree<T>>),
 }
 
 /// Returns how many windows of `few` come before `window`. The search starts at the back, because
@@ -88,7 +50,24 @@ impl<T> WindowMap<T> {
                     .rfind(|(other, _)| sort_key(*other) <= sort_key(window))?;
                 (*other == window).then_some(value)
             }
-            Self::Many(many) => many.get_mut(&sort_key(window)),
+            Self::Many(many) => many.get_mut(window),
+        }
+    }
+
+    /// Returns a window's value. If the window is not in the map, it is added with the default.
+    #[inline]
+    pub(crate) fn get_or_default(&mut self, window: Interval) -> &mut T
+    where
+        T: Default,
+    {
+        let at = match self {
+            Self::Few(few) => few.iter().rposition(|(other, _)| *other == window),
+            Self::Many(_) => None,
+        };
+        match (self, at) {
+            (Self::Few(few), Some(at)) => &mut few[at].1,
+            (Self::Many(many), _) => many.get_or_insert_with(window, T::default),
+            (map, None) => map.insert(window, T::default()),
         }
     }
 
@@ -98,11 +77,11 @@ impl<T> WindowMap<T> {
         if let Self::Few(few) = self
             && few.len() == MAX_VECTOR_WINDOWS
         {
-            *self = Self::Many(
-                few.drain(..)
-                    .map(|(window, value)| (sort_key(window), value))
-                    .collect(),
-            );
+            let mut many = Box::new(WindowTree::new());
+            while let Some((window, value)) = few.pop() {
+                many.get_or_insert_with(window, || value);
+            }
+            *self = Self::Many(many);
         }
         match self {
             Self::Few(few) => {
@@ -114,7 +93,7 @@ impl<T> WindowMap<T> {
                 }
                 &mut few[at].1
             }
-            Self::Many(many) => many.entry(sort_key(window)).or_insert(value),
+            Self::Many(many) => many.get_or_insert_with(window, || value),
         }
     }
 
@@ -133,7 +112,7 @@ impl<T> WindowMap<T> {
                 }
                 Some(value)
             }
-            Self::Many(many) => many.remove(&sort_key(window)),
+            Self::Many(many) => many.remove(window),
         }
     }
 
@@ -142,7 +121,7 @@ impl<T> WindowMap<T> {
     pub(crate) fn first(&self) -> Option<Interval> {
         match self {
             Self::Few(few) => few.first().map(|&(window, _)| window),
-            Self::Many(many) => many.first_key_value().map(window_of),
+            Self::Many(many) => many.first(),
         }
     }
 
@@ -177,10 +156,7 @@ impl<T> WindowMap<T> {
                 .iter()
                 .map(|&(other, _)| other)
                 .find(|&other| sort_key(other) > sort_key(window)),
-            Self::Many(many) => many
-                .range((Excluded(sort_key(window)), Unbounded))
-                .next()
-                .map(window_of),
+            Self::Many(many) => many.after(window),
         }
     }
 
@@ -192,10 +168,7 @@ impl<T> WindowMap<T> {
                 let at = position(few, window);
                 [at.wrapping_sub(1), at].map(|at| few.get(at).map(|&(other, _)| other))
             }
-            Self::Many(many) => [
-                many.range(..sort_key(window)).next_back().map(window_of),
-                many.range(sort_key(window)..).next().map(window_of),
-            ],
+            Self::Many(many) => many.around(window),
         }
     }
 
@@ -207,10 +180,7 @@ impl<T> WindowMap<T> {
                 let first = few.partition_point(|(window, _)| window.end < end);
                 Either::Left(few[first..].iter().map(|(window, value)| (*window, value)))
             }
-            Self::Many(many) => {
-                let entries = many.range(SortKey::first_ending_at(end)..);
-                Either::Right(entries.map(|(key, value)| (key.window(), value)))
-            }
+            Self::Many(many) => Either::Right(many.since(end)),
         }
     }
 
@@ -218,7 +188,7 @@ impl<T> WindowMap<T> {
     pub(super) fn truncate(&mut self, end: Timestamp) {
         match self {
             Self::Few(few) => few.retain(|(window, _)| window.end < end),
-            Self::Many(many) => drop(many.split_off(&SortKey::first_ending_at(end))),
+            Self::Many(many) => many.truncate(end),
         }
     }
 
@@ -230,11 +200,7 @@ impl<T> WindowMap<T> {
                     visit(*window, value);
                 }
             }
-            Self::Many(many) => {
-                for (key, value) in many {
-                    visit(key.window(), value);
-                }
-            }
+            Self::Many(many) => many.visit_mut(visit),
         }
     }
 
@@ -243,10 +209,41 @@ impl<T> WindowMap<T> {
     pub(crate) fn until(&self, end: Timestamp) -> impl Iterator<Item = (Interval, &T)> {
         let all = match self {
             Self::Few(few) => Either::Left(few.iter().map(|(window, value)| (*window, value))),
-            Self::Many(many) => {
-                Either::Right(many.iter().map(|(key, value)| (key.window(), value)))
-            }
+            Self::Many(many) => Either::Right(many.since(Timestamp::MIN)),
         };
         all.take_while(move |(window, _)| window.end <= end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_map_agrees_with_a_plain_one_while_it_grows_and_shrinks() {
+        let window = |end| Interval::new(Timestamp::MIN, Timestamp::from_micros(end));
+        let mut random = SmallRng::seed_from_u64(1);
+        let mut map = WindowMap::<u32>::default();
+        let mut expected = BTreeMap::<i64, u32>::new();
+        for step in 0..6000 {
+            let end = random.random_range(0..200);
+            let is_growing = step / 1000 % 2 == 0;
+            if step % 1500 == 1499 {
+                map.truncate(window(end).end);
+                expected.split_off(&end);
+            } else if random.random_bool(if is_growing { 0.9 } else { 0.05 }) {
+                *map.get_or_default(window(end)) += step;
+                *expected.entry(end).or_default() += step;
+            } else {
+                assert_eq!(map.remove(window(end)), expected.remove(&end));
+            }
+            let plain = expected.iter().map(|(&end, value)| (window(end), value));
+            assert!(map.until(Timestamp::MAX).eq(plain), "step {step}");
+        }
     }
 }

@@ -217,14 +217,14 @@ impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> Windowed<K, T, X> {
         &mut self,
         mut release: impl FnMut(Slot, &mut WindowMap<T>) -> Timestamp,
     ) -> Result<()> {
-        let cold_info = |slot, state: &mut KeyWindows<T, X>| ColdKeyInfo {
+        let mut cold_info = |slot, state: &mut KeyWindows<T, X>| ColdKeyInfo {
             due: [state.timer, release(slot, &mut state.windows)],
             ..ColdKeyInfo::default()
         };
         if !self.store.needs_memory_check() || !self.due.is_empty() {
             return Ok(());
         }
-        let has_evicted = self.store.spill_if_needed(cold_info)?;
+        let has_evicted = self.store.spill_if_needed(&mut cold_info)?;
         if has_evicted {
             self.reset_timers();
         }

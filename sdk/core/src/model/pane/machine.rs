@@ -489,7 +489,8 @@ fn timing(window: Interval, previous_watermark: Timestamp, watermark: Timestamp)
 
 /// Emits a retraction for each of the window's current panes, in the order of the panes' windows.
 fn retract_current_panes<O>(history: &mut History<O>, effects: &mut Effects<O>) {
-    history.current_panes.sort_by_key(|pane| pane.window);
+    // This method sorts copies of the windows, so the sort is not compiled for each type of pane.
+    history.current_panes.sort_by_cached_key(|pane| pane.window);
     history.earliest_pane_time = Timestamp::MAX;
     effects
         .panes

@@ -144,8 +144,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
     #[inline]
     pub(super) fn spill_if_needed(&mut self) -> Result<()> {
         if self.entries.needs_memory_check() {
-            self.entries
-                .spill_if_needed(|slot, entry| self.schedule.release(slot, entry.head.scheduled))?;
+            self.entries.spill_if_needed(&mut |slot, entry| {
+                self.schedule.release(slot, entry.head.scheduled)
+            })?;
         }
         Ok(())
     }

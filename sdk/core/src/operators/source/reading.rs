@@ -185,7 +185,7 @@ impl<S: Source> SourceOperator<S> {
         // The split with the lowest watermark is read first, so that state downstream stays small.
         self.readers
             .make_contiguous()
-            .sort_by_key(|open| self.merger.watermark_of(open.index));
+            .sort_by_cached_key(|open| self.merger.watermark_of(open.index));
         // The first `waiting` readers have no input, so `waiting` is also the position of the next
         // reader to call.
         let mut waiting = 0;

@@ -123,7 +123,7 @@ impl<S: Source> AnySource for S {
 
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>> {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
-        splits.sort_by_key(|split| split.number);
+        splits.sort_by_cached_key(|split| split.number);
         let mut positions = splits.iter().map(Split::position).collect();
         // The source updates the positions to match its current input, and may append new splits.
         self.resume(&mut positions, with_ordering(self, request))?;
@@ -152,7 +152,7 @@ impl<S: Source> AnySource for S {
             // The first instance takes the splits that appear later, so it needs an open split that
             // keeps its watermark from advancing to the end of time. Split 0 goes to that instance,
             // so the open splits are numbered first.
-            splits.sort_by_key(|split| split.status != SplitStatus::Open);
+            splits.sort_by_cached_key(|split| split.status != SplitStatus::Open);
             for (number, split) in splits.iter_mut().enumerate() {
                 split.number = number;
             }

@@ -17,7 +17,6 @@
 mod log;
 mod runs;
 
-use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -32,6 +31,7 @@ use crate::model::batch::{Batch, Cursor};
 use crate::model::combine::CombineFn;
 use crate::model::window::{Interval, WindowGrid};
 use crate::spill::{MemoryMeter, SpillExtent, SpillWriter, sampled_weight, weight};
+use crate::state::WindowMap;
 use crate::time::{Timestamp, least};
 use log::{Log, LogEntry};
 use runs::RunMerger;
@@ -106,7 +106,7 @@ pub(super) struct WindowBuffer<K, V, C: CombineFn<V>> {
     /// window.
     grid: WindowGrid,
     hasher: SeedableRandomState,
-    windows: BTreeMap<Interval, WindowEntries<K, V, C::Accumulator>>,
+    windows: WindowMap<WindowEntries<K, V, C::Accumulator>>,
     /// The window that is leaving the buffer.
     closing: Interval,
     /// The keys of the closing window that are combined and ready to leave.
@@ -131,7 +131,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
             combiner,
             grid,
             hasher: super::hasher(instance.tuning),
-            windows: BTreeMap::new(),
+            windows: WindowMap::default(),
             closing: Interval::GLOBAL,
             ready: Vec::new().into_iter(),
             uncombined: Uncombined::Logs(Vec::new().into_iter()),
@@ -145,15 +145,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     }
 
     pub(super) fn report_status(&self, status: &mut OperatorStatus) {
-        status.next = least(
-            status.next,
-            self.windows.keys().next().map(|window| window.end),
-        );
+        status.next = least(status.next, self.windows.first().map(|window| window.end));
         status.add_state((0, self.bytes));
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.windows.is_empty()
+        self.windows.len() == 0
     }
 
     /// Estimates the size of a new batch's elements. Call this before [`Self::add_elements`].
@@ -192,7 +189,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
             if window.end <= watermark || count == 0 {
                 return;
             }
-            let entries = self.windows.entry(window).or_default();
+            let entries = self.windows.get_or_default(window);
             for element in input.values.by_ref().take(count) {
                 entries
                     .log_of(&self.hasher, &element.0)
@@ -225,7 +222,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
         let entry_bytes = bytes.div_ceil(values.len().max(1));
         let mut partials = values.into_iter();
         for same in columns.windows.chunk_by(Interval::eq) {
-            let entries = self.windows.entry(same[0]).or_default();
+            let entries = self.windows.get_or_default(same[0]);
             for Partial(key, partial) in partials.by_ref().take(same.len()) {
                 entries
                     .log_of(&self.hasher, &key)
@@ -248,8 +245,11 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
             return Ok(self.bytes > MAX_BYTES_WITH_CHECKPOINTS || self.meter.is_over());
         }
         if self.meter.is_over() {
-            for entries in self.windows.values_mut() {
+            let mut next = self.windows.first();
+            while let Some(window) = next {
+                let entries = self.windows.get_or_default(window);
                 entries.spill(&self.hasher, &mut self.spill_writer)?;
+                next = self.windows.after(window);
             }
             self.bytes = 0;
             self.meter.set(0);
@@ -296,14 +296,10 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
         }
         self.uncombined = Uncombined::Logs(Vec::new().into_iter());
         self.meter.set(self.bytes);
-        let Some(first) = self
-            .windows
-            .first_entry()
-            .filter(|first| first.key().end <= time)
-        else {
+        let Some(window) = self.windows.first().filter(|first| first.end <= time) else {
             return Ok(false);
         };
-        let (window, mut entries) = first.remove_entry();
+        let mut entries = self.windows.remove(window).unwrap_or_default();
         self.closing = window;
         self.bytes -= entries.logs.iter().map(|log| log.bytes).sum::<usize>();
         self.uncombined = if entries.runs.is_empty() {
