@@ -14,7 +14,7 @@ const FOLLOW_AND_WATCH: [Start; 2] = [LogFolder::follow, LogFolder::watch];
 
 impl LogFolder {
     fn watch(&self) -> Following {
-        let source = Text::new(self.path("*.log")).watch();
+        let source = Text::new(self.path("*.log*")).watch();
         self.read_with(source, RunOptions::default())
     }
 
@@ -122,4 +122,89 @@ fn a_rotated_copy_that_is_named_like_an_old_archive_is_read() {
     folder.copy_and_truncate("app.log.1");
     folder.append("app.log", "c\n");
     folder.follow().expect(["b", "c"]).stop();
+}
+
+#[test]
+fn an_archive_that_is_unpacked_or_compressed_again_under_a_new_date_is_not_read_again() {
+    let text = "a\nb\nc\n";
+    let recompressed = zstd::encode_all(text.as_bytes(), 0).unwrap();
+    for (name, bytes) in [
+        ("app.log-20270101", text.as_bytes()),
+        ("app.log-20270101.zst", &recompressed),
+    ] {
+        let folder = LogFolder::already_read(text);
+        folder.rename_log("app.log-20270101");
+        folder.gzip("app.log-20270101");
+        folder.append("app.log", "d\n");
+        folder.follow().expect(["d"]).stop();
+
+        std::thread::sleep(millis(15));
+        fs::write(folder.path(name), bytes).unwrap();
+        fs::remove_file(folder.path("app.log-20270101.gz")).unwrap();
+        folder.rename_log("app.log-20270102");
+        folder.append("app.log", "e\n");
+        folder.follow().expect(["e"]).stop();
+    }
+}
+
+#[test]
+fn a_file_that_is_restored_beside_a_log_that_has_not_been_rotated_fails_the_job() {
+    let folder = LogFolder::already_read("a\n");
+    std::thread::sleep(millis(15));
+    folder.append("app.log-20200101", "old\n");
+    folder.append("app.log", "b\n");
+    let error = folder.follow().error();
+    assert!(error.contains("app.log-20200101 has appeared"), "{error}");
+    fs::remove_file(folder.path("app.log-20200101")).unwrap();
+    folder.follow().expect(["b"]).stop();
+}
+
+#[test]
+fn a_missed_rotation_to_a_name_without_a_number_fails_the_job() {
+    let folder = LogFolder::already_read("a\n");
+    folder.append("app.log.pos", "2");
+    std::thread::sleep(millis(15));
+    folder.rotate_to(&["app.log.old", "app.log.older"]);
+    folder.append("app.log", "b\n");
+    let error = folder.follow().error();
+    assert!(error.contains("app.log.older has been rotated"), "{error}");
+    fs::rename(folder.path("app.log.older"), folder.path("app.log.1")).unwrap();
+    let lines = ["app.log.old", "app.log.older", "b"];
+    folder.follow().expect(lines).stop();
+}
+
+#[test]
+fn a_watched_file_that_is_compressed_is_read_on_in_its_archive() {
+    for (read, unread) in [("a\n", ""), ("a\nb\nc\n", "d\n")] {
+        let (folder, job) = reading(LogFolder::watch, read);
+        job.stop();
+        folder.append("app.log", unread);
+        folder.gzip("app.log");
+        let job = folder.watch().expect(unread.lines());
+        // An archive is read once it has settled, and archives are read in the order of their names.
+        folder.append("last.log", "z\n");
+        folder.gzip("last.log");
+        job.expect(["z"]).stop();
+    }
+}
+
+#[test]
+fn a_watched_file_that_is_copied_and_truncated_is_read_on_in_its_copy() {
+    let (folder, job) = reading(LogFolder::watch, "a\n");
+    fs::copy(folder.path("app.log"), folder.path("app.log.1")).unwrap();
+    // A poll sees the copy before the truncation.
+    std::thread::sleep(millis(400));
+    fs::write(folder.path("app.log"), "b\n").unwrap();
+    job.expect(["b"]).stop();
+    folder.append("app.log", "c\n");
+    folder.copy_and_truncate("app.log.2");
+    folder.append("app.log", "d\n");
+    folder.watch().expect(["c", "d"]).stop();
+}
+
+#[test]
+fn a_copy_beside_a_watched_file_is_input_too() {
+    let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
+    fs::copy(folder.path("app.log"), folder.path("app.log.1")).unwrap();
+    job.expect(["a", "b", "c"]).stop();
 }

@@ -139,6 +139,13 @@ fn open_text(file: &FoundFile) -> io::Result<Box<dyn Read + Send>> {
     Compression::of(&file.path).reader(file.open()?)
 }
 
+/// Returns the CRC-32 of all of a file's text.
+pub(super) fn text_crc(file: &FoundFile) -> io::Result<u32> {
+    let mut text = flate2::CrcReader::new(open_text(file)?);
+    io::copy(&mut text, &mut io::sink())?;
+    Ok(text.crc().sum())
+}
+
 /// Returns the first few kilobytes of a file's text.
 pub(super) fn head(file: &FoundFile) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();

@@ -90,10 +90,7 @@ impl Follower {
                 return Ok(poll_result);
             }
         }
-        Ok(PollResult {
-            is_inconclusive: true,
-            ..PollResult::default()
-        })
+        Ok(PollResult::inconclusive())
     }
 
     /// Polls once. Returns `None` if a log was rotated meanwhile.

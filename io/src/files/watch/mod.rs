@@ -17,6 +17,7 @@ mod reader;
 mod replacements;
 mod rotation;
 mod seen;
+mod watched;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -188,10 +189,19 @@ struct PollResult {
     possible_backups: Vec<String>,
     /// Messages for the person who operates the job.
     notices: Vec<String>,
-    /// The followed logs whose live files must not be read yet.
-    paused_logs: Vec<PathBuf>,
+    /// The live files that must not be read yet.
+    paused_files: Vec<PathBuf>,
     /// Whether a rotation is under way, so that this result must be discarded.
     is_inconclusive: bool,
+}
+
+impl PollResult {
+    fn inconclusive() -> Self {
+        Self {
+            is_inconclusive: true,
+            ..Self::default()
+        }
+    }
 }
 
 /// Returns the files that match a source's path, and either are selected or have an entry.

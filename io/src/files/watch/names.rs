@@ -140,7 +140,7 @@ pub(super) fn without_compression(path: &Path) -> PathBuf {
     }
 }
 
-fn file_name(path: &Path) -> String {
+pub(super) fn file_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
 }

@@ -19,9 +19,8 @@ use super::catch_up::CatchUp;
 use super::follow::Follower;
 use super::replacements::adopt_copies;
 use super::seen::{FoundFile, ReadExtent, Seen};
-use super::{
-    PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, Watch, is_linked, live_files, unreadable_at,
-};
+use super::watched::WatchPoll;
+use super::{PollResult, RECENT_LOGS, SETTLE_TIME, Tracked, Watch, is_linked, unreadable_at};
 use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
@@ -132,47 +131,6 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         self.entries.iter().any(|seen| seen.role.is_input())
     }
 
-    /// Finds each watched file again, and adds the new files in order of their names.
-    fn poll_watched_files(&self, now: Timestamp) -> Result<PollResult> {
-        let path = &self.files.path;
-        let mut unclaimed = live_files(path, &self.files.selection, &self.entries)?;
-        // A single run is too short for the usual timeout, and would never forget a file.
-        let missing_file_timeout = match self.catch_up {
-            Some(_) => SETTLE_TIME,
-            None => MISSING_FILE_TIMEOUT,
-        };
-        let mut poll_result = PollResult::default();
-        for mut seen in self.entries.iter().cloned() {
-            let is_gone = match unclaimed.get(&seen.identity) {
-                Some(file) => !seen
-                    .is_start_of(file)
-                    .map_err(|error| unreadable_at(path, error))?,
-                None => now >= seen.observe(None, now) + missing_file_timeout,
-            };
-            if !is_gone {
-                let found = unclaimed.remove(&seen.identity);
-                if let Some(file) = &found {
-                    seen.move_to(file);
-                }
-                poll_result.entries.push(Tracked { seen, found });
-            } else if seen.has_unread() {
-                poll_result.losses.push(format!(
-                    "{} has gone or been replaced before all of it was read",
-                    seen.piece.name()
-                ));
-            }
-        }
-        let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
-        new_files.sort_by(|left, right| left.path.cmp(&right.path));
-        poll_result
-            .entries
-            .extend(new_files.into_iter().map(|file| Tracked {
-                seen: Seen::new(&file),
-                found: Some(file),
-            }));
-        Ok(poll_result)
-    }
-
     /// Matches the entries to the present files.
     fn find_files(&mut self, chunk: &Chunk<'_, T>) -> Result<PollResult> {
         match &mut self.follower {
@@ -180,17 +138,35 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 follower.allows_duplicates = chunk.attempt().allows_duplicates;
                 follower.poll(&self.files.path, &self.entries, chunk.now())
             }
-            None => self.poll_watched_files(chunk.now()),
+            None => {
+                let poll = WatchPoll {
+                    files: &self.files,
+                    are_whole: self.are_whole,
+                    // A single run is too short for the usual timeout, and would never forget a file.
+                    missing_file_timeout: match self.catch_up {
+                        Some(_) => SETTLE_TIME,
+                        None => MISSING_FILE_TIMEOUT,
+                    },
+                    now: chunk.now(),
+                };
+                poll.run(&self.entries)
+            }
         }
     }
 
     /// Updates the entries, and queues the files that have something new.
     fn poll(&mut self, chunk: &mut Chunk<'_, T>) -> Result<()> {
         let mut poll_result = self.find_files(chunk)?;
-        if adopt_copies(&mut self.entries, &poll_result, &self.files, self.are_whole)? {
+        if adopt_copies(
+            &mut self.entries,
+            &poll_result,
+            &self.files,
+            self.are_whole,
+            chunk,
+        )? {
             poll_result = self.find_files(chunk)?;
         }
-        self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_logs.is_empty();
+        self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_files.is_empty();
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.record_poll(chunk.now());
             let is_missing = |entry: &Tracked| entry.found.is_none();
@@ -204,8 +180,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         for doubt in &poll_result.possible_backups {
             chunk.report_loss(doubt).map_err(|error| {
                 error.help(
-                    "if either file is a backup, move it to another folder and run the job again; \
-                     if both are rotated files, run the job once with --allow-duplicates",
+                    "if a file is a backup or has been restored, move it to another folder and run \
+                     the job again; otherwise run the job once with --allow-duplicates",
                 )
             })?;
         }
@@ -226,7 +202,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             }
             if let Some(file) = found
                 && seen.role.is_input()
-                && !poll_result.paused_logs.contains(&file.path)
+                && !poll_result.paused_files.contains(&file.path)
             {
                 present.push((self.entries.len(), file));
             }

@@ -8,7 +8,8 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 
-use panewise_sdk::Result;
+use panewise_sdk::source::Chunk;
+use panewise_sdk::{Element, Result};
 
 use super::content::repeats_after_first_line;
 use super::seen::{FoundFile, Identity, Seen};
@@ -20,11 +21,12 @@ use crate::files::pieces::Piece;
 /// Points each entry whose file a poll has lost at the copy that has taken the file's path, if there
 /// is one. Returns whether any entry has changed, in which case the poll must be repeated.
 /// `are_whole` says that each file is complete when it appears.
-pub(super) fn adopt_copies<T, F: Decode<T>>(
+pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
     entries: &mut [Seen],
     poll_result: &PollResult,
     files: &Files<F, T>,
     are_whole: bool,
+    chunk: &mut Chunk<'_, T>,
 ) -> Result<bool> {
     let mut lost: HashMap<&Path, Vec<&Tracked>> = HashMap::new();
     for entry in poll_result.entries.iter().filter(|entry| is_lost(entry)) {
@@ -50,16 +52,32 @@ pub(super) fn adopt_copies<T, F: Decode<T>>(
         let (Some(own), Some(file)) = (own, file) else {
             continue;
         };
-        if may_be_copy(file, own, are_whole).map_err(|error| unreadable_at(path, error))?
-            && has_read_text(file, seen, files)
-        {
-            seen.move_to(file);
-            if file.size == seen.size {
-                // Later polls then need not sample the file to see that it is unchanged.
-                seen.modified = file.modified;
-            }
-            has_changed = true;
+        let unreadable = |error| unreadable_at(&file.path, error);
+        if !has_same_samples(file, own).map_err(unreadable)? {
+            continue;
         }
+        let is_unchanged = file.size == seen.size && file.modified == seen.modified;
+        let may_grow = !are_whole && !file.is_compressed();
+        if !(is_unchanged || may_grow) || !has_read_text(file, seen, files, Extent::Start) {
+            continue;
+        }
+        let name = file.path.display();
+        if !is_unchanged && !is_distinctive(seen, file).map_err(unreadable)? {
+            chunk.say(format!(
+                "{name} has been replaced with a file that starts with the same lines, but those \
+                 are too few or too alike to show that it is a copy, so it is read from its start"
+            ));
+            continue;
+        }
+        chunk.say(format!(
+            "{name} has been replaced with a copy of itself, and is read on from where it was"
+        ));
+        seen.move_to(file);
+        if file.size == seen.size {
+            // Later polls then need not sample the file to see that it is unchanged.
+            seen.modified = file.modified;
+        }
+        has_changed = true;
     }
     Ok(has_changed)
 }
@@ -70,34 +88,44 @@ fn is_lost(entry: &Tracked) -> bool {
     entry.seen.role.is_input() && entry.found.as_ref().is_none_or(is_removed)
 }
 
-/// Returns whether samples of a file show that it is a copy of a lost file, and not new input that
-/// happens to start alike.
-fn may_be_copy(file: &FoundFile, lost: &Tracked, are_whole: bool) -> io::Result<bool> {
+/// Returns whether a file has the same samples (checksums of both ends) as a lost file.
+fn has_same_samples(file: &FoundFile, lost: &Tracked) -> io::Result<bool> {
     let seen = &lost.seen;
     if seen.size == 0 || file.sample(seen.size)? != seen.sample {
         return Ok(false);
     }
-    // A removed file that is still open may have lines that the copy lacks.
-    if let Some(open) = &lost.found
-        && file.sample(open.size)? != open.sample(open.size)?
-    {
-        return Ok(false);
+    match &lost.found {
+        // A removed file that is still open may have lines that the copy lacks.
+        Some(open) => Ok(file.sample(open.size)? == open.sample(open.size)?),
+        None => Ok(true),
     }
-    if file.size == seen.size && file.modified == seen.modified {
-        return Ok(true);
-    }
-    // Different files often share a header and a first row, and a repetitive log always starts alike.
-    let read = seen.piece.progress.as_ref();
-    let has_several_lines = read.is_some_and(|read| read.end.lines > 2);
-    let may_grow = !are_whole && !file.is_compressed();
-    Ok(may_grow && has_several_lines && !repeats_after_first_line(file)?)
 }
 
-/// Returns whether a file starts with all the text that has been read of an entry's file.
-fn has_read_text<T, F: Decode<T>>(file: &FoundFile, seen: &Seen, files: &Files<F, T>) -> bool {
+/// Returns whether the text that an entry has read is unlikely to start another file by chance,
+/// given a `file` that starts with it. Different files often share a header and a first row, and a
+/// repetitive log always starts alike.
+pub(super) fn is_distinctive(seen: &Seen, file: &FoundFile) -> io::Result<bool> {
+    Ok(seen.read_end().lines > 2 && !repeats_after_first_line(file)?)
+}
+
+/// How much of a file some text makes up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extent {
+    Start,
+    Whole,
+}
+
+/// Returns whether the text that has been read of an entry's file is the start or the whole of `file`.
+pub(super) fn has_read_text<T, F: Decode<T>>(
+    file: &FoundFile,
+    seen: &Seen,
+    files: &Files<F, T>,
+    extent: Extent,
+) -> bool {
     // The size differs from the entry's, because `resume` does not check a file of the same size.
-    let mut piece = Piece::whole(file.path.clone()).up_to(u64::MAX, false);
+    let mut piece = Piece::whole(file.path.clone()).up_to(u64::MAX, true);
+    let is_done = extent == Extent::Whole;
     piece
-        .resume(&seen.piece, false, &files.format, files.max_record_bytes)
+        .resume(&seen.piece, is_done, &files.format, files.max_record_bytes)
         .is_ok()
 }

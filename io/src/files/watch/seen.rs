@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::compression::Compression;
 use crate::files::handle::Handle;
 use crate::files::pieces::Piece;
+use crate::files::progress::FilePosition;
 
 /// How many bytes a sample covers at each end.
 pub(super) const SAMPLE_BYTES: u64 = 4096;
@@ -204,9 +205,9 @@ impl Seen {
         self.is_gone = false;
     }
 
-    /// Forgets the size and the sample, which say nothing about the archive that the file has
-    /// become. The read position stays valid, because it counts decompressed text.
-    pub(super) fn restart_in_archive(&mut self) {
+    /// Forgets the size and the sample, which say nothing about the archive or copy that the file
+    /// has become. The read position stays valid, because it counts decompressed text.
+    pub(super) fn forget_bytes(&mut self) {
         self.size = 0;
         self.sample = checksum(&[], 0);
         self.is_read = ReadExtent::UNFINISHED;
@@ -242,6 +243,12 @@ impl Seen {
     /// Returns whether the file is known to have had records that have not been read.
     pub(super) fn has_unread(&self) -> bool {
         !self.is_read.whole_lines || self.found_size.is_some_and(|size| size > self.size)
+    }
+
+    /// Returns the end of the text that has been read.
+    pub(super) fn read_end(&self) -> FilePosition {
+        let progress = self.piece.progress.as_ref();
+        progress.map_or_else(FilePosition::default, |progress| progress.end)
     }
 
     pub(super) fn is_compressed(&self) -> bool {

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use panewise_sdk::time::Timestamp;
 
-use super::{LogPoll, is_written_since, known_text};
+use super::{LogPoll, created, is_written_since, known_text};
 use crate::files::watch::Tracked;
 use crate::files::watch::content::{head, is_single_line, repeats_itself};
 use crate::files::watch::seen::{FoundFile, Role};
@@ -169,7 +169,7 @@ impl LogPoll<'_> {
 
     /// Returns whether the live file shows that `file` cannot have been rotated out of it since the
     /// previous poll.
-    fn rules_out_rotation(&mut self, file: &FoundFile) -> io::Result<bool> {
+    pub(super) fn rules_out_rotation(&mut self, file: &FoundFile) -> io::Result<bool> {
         let (Some(_), Some(seen), Some(live_file)) =
             (self.live_index(), &self.before.live, &self.live_file)
         else {
@@ -210,12 +210,6 @@ impl LogPoll<'_> {
         }
         Ok(true)
     }
-}
-
-/// Returns when a file was created, if the file system records that.
-fn created(file: &FoundFile) -> Option<Timestamp> {
-    let (_, created) = file.identity;
-    created
 }
 
 /// Returns the earliest time at which a file's text is known to have existed. An archive or a copy

@@ -7,8 +7,9 @@ use std::io;
 use std::path::Path;
 
 use super::{LogPoll, is_created_before, is_written_since, known_text};
-use crate::files::watch::content::{ContentCache, Prefix, head};
+use crate::files::watch::content::{ContentCache, Prefix, head, text_crc};
 use crate::files::watch::names::{may_be_output, without_compression};
+use crate::files::watch::replacements::is_distinctive;
 use crate::files::watch::seen::{FoundFile, Role, Seen};
 use crate::files::watch::{Tracked, is_linked};
 
@@ -110,7 +111,7 @@ impl LogPoll<'_> {
             if is_all_read || !seen.role.is_input() {
                 seen.skip_to_end(&file)?;
             } else {
-                seen.restart_in_archive();
+                seen.forget_bytes();
             }
         }
         self.claim(index, file);
@@ -156,6 +157,7 @@ impl LogPoll<'_> {
         self.claim_matches(Match::Start, |seen| {
             seen.role != Role::Copy && !seen.is_gone
         })?;
+        self.claim_repacked_archives()?;
         self.claim_unchanged_copies()?;
         self.claim_matches(Match::Any, |seen| seen.role.is_input() && seen.has_unread())
     }
@@ -254,6 +256,36 @@ impl LogPoll<'_> {
                 }
             }
             self.claim(index, held);
+        }
+        Ok(())
+    }
+
+    /// Gives each entry of an archive that has been read, and has gone, a file with the same text.
+    /// Such a file has been unpacked, compressed again or restored.
+    fn claim_repacked_archives(&mut self) -> io::Result<()> {
+        for index in 0..self.entries.len() {
+            let Tracked { seen, found } = &self.entries[index];
+            if found.is_some() || !seen.is_compressed() || !seen.is_read.to_end {
+                continue;
+            }
+            let read = seen.read_end();
+            for file in self.unclaimed.clone() {
+                let seen = &self.entries[index].seen;
+                if is_written_since(&file, self.before.horizon)
+                    && self.contents.text_size(&file)? == Some(read.offset)
+                    && is_distinctive(seen, &file)?
+                    && text_crc(&file)? == read.crc
+                {
+                    self.poll_result.notices.push(format!(
+                        "{} has the text of {}, which has been read, and is not read again",
+                        file.path.display(),
+                        seen.piece.name(),
+                    ));
+                    self.entries[index].seen.skip_to_end(&file)?;
+                    self.claim(index, file);
+                    break;
+                }
+            }
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ impl LogPoll<'_> {
         }
         let seen = &mut self.entries[index].seen;
         if self.now < seen.observe(Some(&copy), self.now) + SETTLE_TIME {
-            self.poll_result.paused_logs.push(self.log.into());
+            self.poll_result.paused_files.push(self.log.into());
             return Ok(());
         }
         seen.role = Role::Ignored;

@@ -2,14 +2,15 @@
 //!
 //! The [parent module](super) defines the terms.
 
+use std::io;
 use std::path::Path;
 
-use super::{LogPoll, is_written_since};
+use super::{LogPoll, created, is_written_since};
 use crate::files::folder_of;
-use crate::files::watch::SETTLE_TIME;
 use crate::files::watch::gaps::{PendingGap, find_gap};
-use crate::files::watch::names::{counter, unreadable_format};
+use crate::files::watch::names::{counter, file_name, unreadable_format};
 use crate::files::watch::seen::{FoundFile, Seen};
+use crate::files::watch::{SETTLE_TIME, Tracked};
 
 impl LogPoll<'_> {
     /// Reports a loss if the counters of the newly rotated files have a gap. A rotation that shifts
@@ -49,6 +50,38 @@ impl LogPoll<'_> {
             .insert(log.into(), PendingGap { gap, since });
     }
 
+    /// Reports a loss if the log may have been rotated to a name without a number, such as
+    /// `app.log.old`, since the previous poll. Such a file was created and written between the last
+    /// write to the previous live file and the creation of the present one.
+    pub(super) fn check_other_names(&mut self, previous_live: Option<usize>) -> io::Result<()> {
+        let previous = previous_live.and_then(|index| self.entries[index].found.as_ref());
+        let live_created = self.live_file.as_ref().and_then(created);
+        let (Some(previous), Some(live_created)) = (previous, live_created) else {
+            return Ok(());
+        };
+        if previous.is_live {
+            return Ok(());
+        }
+        let between = previous.modified..=live_created;
+        let log_name = file_name(self.log);
+        for file in self.listing.other_files(self.log) {
+            let has_entry = |entry: &Tracked| entry.seen.identity == file.identity;
+            if file_name(&file.path).starts_with(&log_name)
+                && created(&file).is_some_and(|created| between.contains(&created))
+                && between.contains(&file.modified)
+                && file.size > 0
+                && unreadable_format(&file.path).is_none()
+                && !self.reserved.contains(&file.identity)
+                && !self.entries.iter().any(has_entry)
+                && !self.contents.starts_with_file(previous, &file)?
+            {
+                let doubt = rotation_in_doubt(self.log, &file);
+                self.poll_result.losses.push(doubt);
+            }
+        }
+        Ok(())
+    }
+
     /// Reports an entry whose file cannot be found: as a loss if the file may have had unread
     /// lines, and as a notice if it was a live file that had been read in full.
     pub(super) fn report_gone(&mut self, seen: &Seen) {
@@ -85,6 +118,16 @@ impl LogPoll<'_> {
             ));
         }
     }
+}
+
+/// Describes a file that may have been rotated out of the log, but is not named so.
+pub(super) fn rotation_in_doubt(log: &Path, file: &FoundFile) -> String {
+    format!(
+        "it cannot be told whether {file} has been rotated out of {log} or is another log (to have \
+         it read, rename it to {log}.NUMBER)",
+        file = file.path.display(),
+        log = log.display(),
+    )
 }
 
 /// Describes the loss of the lines in an archive whose format the source cannot read.

@@ -102,6 +102,12 @@ fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
         || (is_rounded && time.as_micros().saturating_sub(modified) < MICROS_PER_SECOND)
 }
 
+/// Returns when a file was created, if the file system records that.
+fn created(file: &FoundFile) -> Option<Timestamp> {
+    let (_, created) = file.identity;
+    created
+}
+
 /// Returns whether a file is known to have been created before an entry's file.
 fn is_created_before(file: &FoundFile, seen: &Seen) -> bool {
     match (file.identity, seen.identity) {
@@ -163,6 +169,7 @@ impl LogPoll<'_> {
             }
         }
         self.check_counters(previous_live, first_new);
+        self.check_other_names(previous_live)?;
         self.finish()
     }
 

@@ -5,6 +5,7 @@
 use std::io;
 
 use super::backups::Origin;
+use super::losses::rotation_in_doubt;
 use super::{LogPoll, is_created_before, known_text};
 use crate::files::watch::names::{Numbering, numbering};
 use crate::files::watch::seen::{FoundFile, Role, Seen};
@@ -30,6 +31,15 @@ impl LogPoll<'_> {
                  with the same lines",
                 file.path.display(),
                 original.display(),
+            ));
+            return Ok(Some(Role::Ignored));
+        }
+        if !self.allows_duplicates && self.rules_out_rotation(file)? {
+            self.poll_result.possible_backups.push(format!(
+                "{} has appeared although {} has not been rotated, so it may be an old file that \
+                 has been restored",
+                file.path.display(),
+                self.log.display(),
             ));
             return Ok(Some(Role::Ignored));
         }
@@ -75,12 +85,8 @@ impl LogPoll<'_> {
                 && !before.identities.contains(&file.identity)
         };
         if is_in_doubt {
-            self.poll_result.losses.push(format!(
-                "it cannot be told whether {file} has been rotated out of {log} or is another log \
-                 (to have it read, rename it to {log}.NUMBER)",
-                file = file.path.display(),
-                log = self.log.display(),
-            ));
+            let doubt = rotation_in_doubt(self.log, file);
+            self.poll_result.losses.push(doubt);
         }
         Ok(false)
     }
