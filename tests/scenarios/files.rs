@@ -513,6 +513,19 @@ fn replacing_a_file_keeps_its_permissions_and_the_links_to_it() {
     );
 }
 
+#[cfg(unix)]
+#[test]
+fn a_link_to_a_file_that_does_not_exist_yet_is_written_through() {
+    let (folder, pipeline) = (Folder::new(), Pipeline::new());
+    std::os::unix::fs::symlink("today.txt", folder.path("link.txt")).unwrap();
+    pipeline
+        .create(["new"])
+        .write(Text::new(folder.path("link.txt")));
+    pipeline.run(&RunOptions::default()).unwrap();
+    let written = fs::read_to_string(folder.path("today.txt"));
+    assert_eq!(written.unwrap(), "new\n");
+}
+
 #[test]
 fn an_optional_field_that_is_nearly_a_columns_name_is_an_error_unless_that_column_is_read_too() {
     #[derive(Deserialize)]

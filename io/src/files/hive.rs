@@ -60,16 +60,23 @@ fn unescape(text: &str) -> String {
 pub fn partition_of(pattern: &Path, file: &Path) -> PartitionValues {
     let mut folders = names_from_first_wildcard(pattern, file);
     folders.pop();
-    let pairs = folders.into_iter().filter_map(|name| name.split_once('='));
-    pairs
-        .filter(|(field, _)| !field.is_empty())
-        .map(|(field, value)| {
-            (
-                unescape(field),
-                (value != NULL_NAME).then(|| unescape(value)),
-            )
-        })
-        .collect()
+    partition_values(folders)
+}
+
+/// Returns the fields and values of those folder names that have the form `field=value`. If two
+/// folders have the same field, the later one wins.
+pub(crate) fn partition_values<'a>(folders: impl IntoIterator<Item = &'a str>) -> PartitionValues {
+    let mut values = PartitionValues::new();
+    for folder in folders {
+        if let Some((field, value)) = folder.split_once('=')
+            && !field.is_empty()
+        {
+            let field = unescape(field);
+            values.retain(|(outer, _)| *outer != field);
+            values.push((field, (value != NULL_NAME).then(|| unescape(value))));
+        }
+    }
+    values
 }
 
 #[cfg(test)]

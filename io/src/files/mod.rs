@@ -17,7 +17,7 @@ mod compression;
 mod extensions;
 pub(crate) mod format;
 mod handle;
-mod hive;
+pub(crate) mod hive;
 pub(crate) mod json_items;
 mod origin;
 mod overlap;

@@ -95,6 +95,12 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     }
     path.canonicalize().or_else(|error| {
         let folder = folder_of(path);
+        // A loop of links gives another kind of error.
+        if error.kind() == io::ErrorKind::NotFound
+            && let Ok(target) = path.read_link()
+        {
+            return resolve(&folder.join(target));
+        }
         Ok(folder.canonicalize()?.join(path.file_name().ok_or(error)?))
     })
 }

@@ -8,12 +8,9 @@ use std::path::{Path, PathBuf};
 
 use panewise_sdk::sink::OutputFiles;
 use panewise_sdk::{Error, Result};
-use percent_encoding::percent_decode;
 
+use crate::files::hive::partition_values;
 use crate::files::stored::{self, Stored};
-
-/// The value that stands for null in a folder's name.
-const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The field and the value of one `field=value` folder.
 pub(super) type Partition = (String, Option<String>);
@@ -105,23 +102,8 @@ pub(super) fn is_ignored(path: &Path, file: &Path) -> bool {
 pub(super) fn partitions(path: &Path, file: &Path) -> Vec<Partition> {
     let (path, file) = (names(path), names(file));
     let start = first_wildcard(&path, &file).unwrap_or(path.len().saturating_sub(1));
-    let decode = |text: &str| {
-        percent_decode(text.as_bytes())
-            .decode_utf8_lossy()
-            .into_owned()
-    };
-    let mut partitions: Vec<Partition> = Vec::new();
-    for folder in file.iter().take(file.len().saturating_sub(1)).skip(start) {
-        let folder = folder.to_string_lossy();
-        if let Some((field, value)) = folder.split_once('=')
-            && !field.is_empty()
-        {
-            let field = decode(field);
-            partitions.retain(|(outer, _)| *outer != field);
-            partitions.push((field, (value != NULL_PARTITION).then(|| decode(value))));
-        }
-    }
-    partitions
+    let folders = file.iter().take(file.len().saturating_sub(1)).skip(start);
+    partition_values(folders.filter_map(|folder| folder.to_str()))
 }
 
 #[cfg(test)]

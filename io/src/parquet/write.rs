@@ -50,6 +50,9 @@ impl ParquetFormat {
     /// Returns the schema that the user has set, or else the schema derived from `T`.
     fn resolve_schema<T: DeserializeOwned>(&self) -> Result<&FixedSchema> {
         let schema = self.schema.get_or_init(|| match &self.stated {
+            Some(_) if !self.decimals.is_empty() => {
+                Err("it has both `decimal` and `schema`, which states the decimals too".into())
+            }
             Some(message) => FixedSchema::parse(message),
             None => FixedSchema::new(trace::schema::<T>(&self.decimals)?),
         });
