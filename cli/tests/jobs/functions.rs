@@ -190,3 +190,18 @@ fn a_time_keeps_its_zone_through_min_and_a_calendar_window() {
         ]
     );
 }
+
+#[test]
+fn a_filter_can_tell_which_text_will_parse() {
+    let cases = [
+        ("isJson(x)", "false"),
+        (r#"isJson("[" + string(2) + "]")"#, "true"),
+        (r#"isJson("")"#, "false"),
+        (r#"isTime(x, "%d.%m.%Y")"#, "true"),
+        (r#"isTime(x, "%m.%d.%Y", "Europe/Berlin")"#, "false"),
+        (r#"isTime("", "%Y")"#, "false"),
+    ];
+    assert_values("31.01.2026", "", &cases);
+    evaluating(r#"isTime(x, "%Q")"#, "a", "").assert_fails(&["is not a pattern"]);
+    evaluating(r#"isTime(x, "%Y", "Berlin")"#, "a", "").assert_fails(&["Berlin"]);
+}

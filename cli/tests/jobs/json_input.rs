@@ -122,3 +122,16 @@ fn a_tiny_number_is_not_missing_where_zero_is() {
     let job = crate::job_over("jsonl", rows, "missing: ['0']", &[count]);
     assert_eq!(job.run_on(&[]).unwrap(), ["present", "3"]);
 }
+
+#[test]
+fn a_selected_object_has_its_csv_columns_even_if_some_rows_lack_it() {
+    let content = r#"{"a":1,"user":null}
+{"a":2,"user":{"name":null}}
+{"a":3,"user":{"name":"x","home":{"city":"y"}}}
+"#;
+    let job = job_over("jsonl", content, "", &["- select: {who: user, a}"]);
+    assert_eq!(
+        job.run(),
+        ["who_name,who_home_city,a", ",,1", ",,2", "x,y,3"]
+    );
+}

@@ -159,7 +159,8 @@ fn a_row_that_a_write_rejects_is_named_or_set_aside() {
             .with("in.jsonl", "{\"a\":1}\n{\"a\":{\"b\":3}}\n{\"a\":4}\n")
             .job(&[
                 "- read: {type: jsonl, path: in.jsonl, mode: stream}",
-                "- select: [a]",
+                // The columns of a computed field follow from the first row.
+                "- select: {a: coalesce(a)}",
                 &write,
             ])
     };

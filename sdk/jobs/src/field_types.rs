@@ -103,3 +103,27 @@ pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
         _ => None,
     }
 }
+
+/// Returns the type of a list's items.
+pub(crate) fn item_type(list: FieldRef) -> Option<FieldRef> {
+    match list.data_type() {
+        DataType::List(item) => Some(nullable(item)),
+        _ => None,
+    }
+}
+
+/// Returns the type of `container[key]`. `name` is the key, if the key is a constant.
+pub(crate) fn member_type(container: FieldRef, name: Option<&str>) -> Option<FieldRef> {
+    match container.data_type() {
+        DataType::Struct(fields) => Some(nullable(fields.find(name?)?.1)),
+        DataType::Map(entry, _) => match entry.data_type() {
+            DataType::Struct(key_and_value) => Some(nullable(key_and_value.last()?)),
+            _ => None,
+        },
+        _ => item_type(container),
+    }
+}
+
+fn nullable(field: &Field) -> FieldRef {
+    field.clone().with_nullable(true).into()
+}

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
+use arrow_schema::{DataType, Field, Fields};
 use compact_str::ToCompactString;
 use panewise::io::format::{CsvWriter, Encode};
 use panewise::io::{Csv, CsvFormat, TextType};
@@ -70,6 +71,26 @@ fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
     Ok(())
 }
 
+/// Replaces each value whose type is a map with JSON text. A map's keys differ from row to row,
+/// unlike a struct's fields, so they cannot be columns.
+fn maps_to_json(row: &mut Row, typed_fields: &Fields) -> Result<()> {
+    for field in typed_fields {
+        if !field.data_type().is_nested() {
+            continue;
+        }
+        match (field.data_type(), row.get_mut(field.name())) {
+            (DataType::Map(..), Some(map @ Value::Map(_))) => {
+                *map = to_json(map).map_err(Error::failed)?.into();
+            }
+            (DataType::Struct(fields), Some(Value::Map(nested))) => {
+                maps_to_json(Arc::make_mut(nested), fields)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 /// Fails if two columns have the same name, as a field `a_b` and a nested field `a.b` would.
 fn check_distinct_columns(columns: &[String]) -> Result<()> {
     let mut seen = BTreeSet::new();
@@ -92,14 +113,13 @@ impl Writer for CsvOutput {
             ..layout_of!(self)
         };
         let mut files = Csv::<Record>::new(layout.output(&self.path, &rows, context)?);
-        if let Some(mut columns) = rows.schema.csv_columns() {
-            columns.retain(|column| !layout.leaves_out(column));
-            check_distinct_columns(&columns)?;
-            files = files.expecting(columns);
+        let mut columns = rows.schema.csv_columns();
+        columns.names.retain(|column| !layout.leaves_out(column));
+        check_distinct_columns(&columns.names)?;
+        if columns.is_sampled {
+            files = files.leading_columns(columns.names);
         } else {
-            let mut columns = rows.schema.sampled_csv_columns();
-            columns.retain(|column| !layout.leaves_out(column));
-            files = files.leading_columns(columns);
+            files = files.expecting(columns.names);
         }
         if let Some(Separator(separator)) = self.separator {
             files = files.separator(separator);
@@ -108,7 +128,12 @@ impl Writer for CsvOutput {
             files = files.for_spreadsheet();
         }
         let padding = rows.schema.null_padding().into();
+        let mut typed_fields = Vec::new();
+        for (name, field) in rows.schema.typed_fields() {
+            typed_fields.extend(field.map(|field| Field::clone(&field).with_name(name)));
+        }
         let files = files.map_format(|csv| CsvRows {
+            typed_fields: Fields::from(typed_fields),
             csv,
             padding,
             decimal_comma: self.decimal_comma,
@@ -122,6 +147,8 @@ impl Writer for CsvOutput {
 #[derive(Clone)]
 struct CsvRows {
     csv: CsvFormat,
+    /// The fields whose types are known.
+    typed_fields: Fields,
     /// The padding that gives a row that a join left unmatched the same columns as a matched row.
     padding: Arc<NullPadding>,
     decimal_comma: bool,
@@ -203,6 +230,7 @@ impl CsvRows {
     fn record(&self, row: &TableRow) -> Result<Record> {
         let mut row = row.batch().row(row.index());
         self.padding.apply(&mut row);
+        maps_to_json(&mut row, &self.typed_fields)?;
         prepare_for_csv(&mut row, self.decimal_comma)?;
         Ok(Record {
             row,

@@ -93,7 +93,10 @@ const FUNCTIONS: &[Function] = &[
         }
         .into())
     }),
-    function("isTime", 1..=1, |args| Ok(args[0].time().is_ok().into())),
+    function("isTime", 1..=3, is_time),
+    function("isJson", 1..=1, |args| {
+        Ok((!args[0].is_empty() && parse_json(args).is_ok()).into())
+    }),
     function("bool", 1..=1, |args| {
         Ok(args[0].to_bool()?.map_or(Value::Null, Value::Bool))
     }),
@@ -416,6 +419,18 @@ fn parse_time(args: &[Value]) -> CallResult {
         })?;
     let has_stated_zone = args.len() > 2 || value.locale().times.zone.is_some();
     Ok(Value::Time(time, has_stated_zone.then_some(zone)))
+}
+
+/// Evaluates `isTime(value)` or `isTime(text, pattern, zone)`, which say whether `timestamp` or
+/// `parseTime` can read the value.
+fn is_time(args: &[Value]) -> CallResult {
+    let Some(pattern) = args.get(1) else {
+        return Ok(args[0].time().is_ok().into());
+    };
+    // A wrong zone or pattern is an error, and must not make every value fail the test.
+    resolve_zone(&args[0], args.get(2))?;
+    time_pattern::check(&pattern.text())?;
+    Ok(matches!(parse_time(args), Ok(Value::Time(..))).into())
 }
 
 /// Evaluates `parseJson(text)`.

@@ -11,6 +11,26 @@ use crate::value::zone_locale;
 
 type Cause = Box<dyn Error>;
 
+/// The error for a zone's name, which `chrono` would skip, and so move the time by the zone's offset.
+const AMBIGUOUS_ZONE: &str = "`%Z` is ambiguous, since zones share abbreviations; use `%z` for an \
+                              offset, or write the abbreviation in the pattern and pass its zone";
+
+/// Fails if no text can be read with a pattern.
+pub(super) fn check(pattern: &str) -> Result<(), String> {
+    for item in StrftimeItems::new(pattern) {
+        match item {
+            Item::Fixed(Fixed::TimezoneName) => return Err(AMBIGUOUS_ZONE.into()),
+            Item::Error => {
+                return Err(format!(
+                    "`{pattern}` is not a pattern such as `%Y-%m-%d %H:%M`"
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 /// Reads a time. The zone applies if the pattern has no offset. A pattern that identifies only a
 /// period, such as a month or a day, gives the period's start.
 pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, Cause> {
@@ -55,14 +75,7 @@ fn parse_fields(mut text: &str, pattern: &str) -> Result<Parsed, Cause> {
     let mut fields = Parsed::new();
     for item in StrftimeItems::new(pattern) {
         text = match item {
-            // `chrono` would skip the name, and so move the time by the zone's offset.
-            Item::Fixed(Fixed::TimezoneName) => {
-                return Err(
-                    "`%Z` is ambiguous, since zones share abbreviations; use `%z` for an \
-                    offset, or write the abbreviation in the pattern and pass its zone"
-                        .into(),
-                );
-            }
+            Item::Fixed(Fixed::TimezoneName) => return Err(AMBIGUOUS_ZONE.into()),
             // `chrono` would read `%f` as a count of nanoseconds, but other tools read a fraction.
             Item::Numeric(Numeric::Nanosecond, _) => {
                 let rest = text.trim_start_matches(|digit: char| digit.is_ascii_digit());

@@ -13,7 +13,7 @@ use super::functions::TEXT_FUNCTIONS;
 use super::operators::{Operator, TextHint};
 use super::tree::Node;
 use crate::field_types::{
-    DEFAULT_SCALE, common_type, decimal, instant, nearest_double, number_from, typed,
+    DEFAULT_SCALE, common_type, decimal, instant, member_type, nearest_double, number_from, typed,
 };
 use crate::value::Value;
 
@@ -41,6 +41,7 @@ pub(super) fn type_of(node: &Node, fields: FieldTypes<'_>) -> Option<FieldRef> {
         | Node::Has(..)
         | Node::Logical { .. }
         | Node::Matches(..) => DataType::Boolean,
+        Node::Member(parent, name) => return member_type(type_of(parent, fields)?, Some(name)),
         Node::Conditional(operands) => return common_to(&operands[1..]),
         Node::Coalesce(arguments) => return common_to(arguments),
         Node::Binary(operator, hint, operands) => {
@@ -79,7 +80,13 @@ fn type_of_operator(
             }
         }),
         Operator::Divide => Some(nearest_double()),
-        Operator::Index => None,
+        Operator::Index => {
+            let name = match b {
+                Node::Constant(key) => Some(key.text()),
+                _ => None,
+            };
+            member_type(type_of(a, fields)?, name.as_deref())
+        }
     }
 }
 
@@ -100,12 +107,14 @@ fn type_of_call(name: &str, arguments: &[Node], fields: FieldTypes<'_>) -> Optio
             let field = first()?;
             return number_from(&field, &field, i8::max);
         }
+        ("split", _) => DataType::new_list(DataType::Utf8View, true),
         ("double", _) => DataType::Float64,
         ("int" | "size", _) | ("round", [_]) => DataType::Int64,
         (
             "bool"
             | "isNumber"
             | "isTime"
+            | "isJson"
             | "contains"
             | "startsWith"
             | "endsWith"

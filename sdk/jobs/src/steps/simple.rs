@@ -14,7 +14,7 @@ use super::Transform;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::field_types::typed;
+use crate::field_types::{item_type, typed};
 use crate::row_schema::RowSchema;
 use crate::rows::{Rows, WindowStatus, to_table};
 use crate::table::{Selection, TableRow};
@@ -109,7 +109,9 @@ impl Transform for Select {
         context.check(&rows, fields.definitions())?;
         let mut schema = RowSchema::closed([]);
         for (name, expression) in fields.iter() {
-            schema.try_add(name, expression.schema(&rows.schema))?;
+            let nested = expression.schema(&rows.schema);
+            let path = expression.bare_path.as_deref();
+            schema.try_add(name, nested.copied_from(&rows.schema, path))?;
         }
         let selected = rows.map_columns("select", move |rows| {
             let mut batch = rows.without_fields();
@@ -138,7 +140,8 @@ impl Transform for Explode {
         let window_status = rows.window_status;
         let window_zone = rows.window_zone;
         let mut schema = rows.schema.clone();
-        schema.add(name, RowSchema::default());
+        let item = list.value_type(&rows.schema).and_then(item_type);
+        schema.try_add(name, RowSchema::of_type(item))?;
 
         let name = name.to_owned();
         let list = list.clone();

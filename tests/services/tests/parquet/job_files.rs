@@ -371,3 +371,32 @@ fn a_missing_number_is_found_in_a_column_of_any_numeric_type() {
     );
     assert_eq!(counts.unwrap(), "1 | 1 | 1");
 }
+
+#[test]
+fn the_parts_of_lists_and_maps_have_known_types_in_a_folder() {
+    let query =
+        "SELECT 'a' AS k, [DATE '2026-05-01'] AS days, [{x: 1.5}] AS items, MAP {'n': 7} AS m";
+    let steps = [
+        READ,
+        "explode: {item: items}",
+        r#"select: {day: "days[0]", x: item.x, first: "items[0].x", n: "m['n']", item, k}"#,
+    ];
+    assert_eq!(
+        partitioned(&parquet_of(query), &steps).unwrap(),
+        [
+            "DATE | DECIMAL(2,1) | DECIMAL(2,1) | INTEGER | STRUCT(x DECIMAL(2,1)) | VARCHAR",
+            "2026-05-01 | 1.5 | 1.5 | 7 | {'x': 1.5} | a"
+        ]
+    );
+}
+
+#[test]
+fn a_map_is_one_csv_column_of_json() {
+    let folder =
+        parquet_of("FROM (VALUES (1, MAP {'a': 1}), (2, MAP {'b': 2}), (3, NULL)) t(id, m)");
+    let job = format!("steps:\n- {READ}\n- write: {{type: csv, path: out.csv}}\n- {WRITE}");
+    assert_eq!(
+        run_job(&folder, &job, "SELECT m FROM 'out.csv' ORDER BY id").unwrap(),
+        "{\"a\":1}\n{\"b\":2}\nNone"
+    );
+}

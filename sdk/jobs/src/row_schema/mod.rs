@@ -10,18 +10,20 @@
 //! A schema is *closed* if it lists all of the rows' fields, and *open* if the rows may have
 //! others. A *type* here is an Arrow data type, which is held as an Arrow `Field`.
 
+mod csv_columns;
+mod padding;
+
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, FieldRef};
 use panewise::Result;
 
 use crate::errors::{invalid_job, unknown_name};
 use crate::field_types::{SourceTypes, common_type, typed};
-use crate::value::Value;
 use crate::value::row::Row;
+pub(crate) use padding::NullPadding;
 
 /// The most fields in a schema, counting nested fields. Joins of joins can double the number of
 /// fields with each step.
@@ -63,6 +65,15 @@ pub(crate) struct RowSchema {
     value_type: Option<FieldRef>,
     /// Whether the known fields come from a struct type, and not from a step such as a join.
     is_struct: bool,
+    /// The source's field that a `select` has copied into this value, if there is one.
+    origin: Option<Origin>,
+}
+
+/// A field of a source.
+#[derive(Clone)]
+struct Origin {
+    source: Rc<FieldUsage>,
+    path: Vec<String>,
 }
 
 /// A field that is known to exist.
@@ -98,6 +109,7 @@ impl RowSchema {
             others: OtherFields::Any(Rc::clone(usage)),
             value_type: None,
             is_struct: false,
+            origin: None,
         }
     }
 
@@ -108,6 +120,7 @@ impl RowSchema {
             others: OtherFields::None,
             value_type: None,
             is_struct: false,
+            origin: None,
         };
         for name in names {
             schema.add(name, Self::default());
@@ -137,6 +150,20 @@ impl RowSchema {
 
     pub(crate) fn with_type(self, value_type: Option<FieldRef>) -> Self {
         Self { value_type, ..self }
+    }
+
+    /// Records that this value is the field at `path` of rows with the schema `input`, if that field
+    /// comes straight from a source.
+    pub(crate) fn copied_from(mut self, input: &Self, path: Option<&[String]>) -> Self {
+        if let (OtherFields::Any(source), Some(path @ [name, ..])) = (&input.others, path)
+            && input.nested(name).is_none()
+        {
+            self.origin = Some(Origin {
+                source: Rc::clone(source),
+                path: path.into(),
+            });
+        }
+        self
     }
 
     /// Returns the type of the field at `path`, if that is known.
@@ -243,6 +270,7 @@ impl RowSchema {
             others: OtherFields::CommonTo(schemas.into()),
             value_type: None,
             is_struct: false,
+            origin: None,
         }
     }
 
@@ -309,95 +337,6 @@ impl RowSchema {
 
     fn is_closed(&self) -> bool {
         matches!(self.others, OtherFields::None)
-    }
-
-    /// Returns a map that has all of the fields, each set to null. Returns null if the schema is
-    /// not closed.
-    fn null_filled_value(&self) -> Value {
-        if !self.is_closed() {
-            return Value::Null;
-        }
-        let row: Row = self
-            .known
-            .iter()
-            .map(|field| (field.name.as_str(), field.nested.null_filled_value()))
-            .collect();
-        row.into()
-    }
-
-    /// Returns this schema without the nested fields of its structs.
-    pub(crate) fn without_struct_fields(&self) -> Self {
-        if self.is_struct {
-            return Self::default();
-        }
-        let mut schema = self.clone();
-        for field in &mut schema.known {
-            field.nested = field.nested.without_struct_fields();
-        }
-        if let OtherFields::CommonTo(inputs) = &mut schema.others {
-            *inputs = inputs.iter().map(Self::without_struct_fields).collect();
-        }
-        schema
-    }
-
-    /// Returns the `NullPadding` that fills in the nested fields of a join's unmatched rows.
-    pub(crate) fn null_padding(&self) -> NullPadding {
-        let flattened_fields = self
-            .flattened_inputs()
-            .iter()
-            .flat_map(|input| &input.known)
-            .filter(|field| self.nested(&field.name).is_none());
-        let fields = self
-            .known
-            .iter()
-            .chain(flattened_fields)
-            .filter(|field| field.nested.field_count() > 0)
-            .map(|field| PaddedField {
-                name: field.name.clone(),
-                replacement: field.nested.null_filled_value(),
-                nested: field.nested.null_padding(),
-            });
-        NullPadding {
-            fields: fields.collect(),
-        }
-    }
-
-    /// Returns the columns that the rows have in CSV, where the field `outer.inner` is named
-    /// `outer_inner`. Returns `None` if the schema is not closed.
-    pub(crate) fn csv_columns(&self) -> Option<Vec<String>> {
-        if !self.is_closed() {
-            return None;
-        }
-        let mut columns = Vec::new();
-        for KnownField { name, nested } in &self.known {
-            match nested.csv_columns() {
-                Some(inner) => columns.extend(inner.iter().map(|inner| format!("{name}_{inner}"))),
-                None => columns.push(name.clone()),
-            }
-        }
-        Some(columns)
-    }
-
-    /// Returns the CSV columns that the first rows of the source have, if the rows keep all of the
-    /// source's fields. Until the source has taken that sample, the list is empty.
-    pub(crate) fn sampled_csv_columns(&self) -> Vec<String> {
-        let OtherFields::Any(usage) = &self.others else {
-            return Vec::new();
-        };
-        usage.wants_sample.set(true);
-        let mut columns = SampledColumns::default();
-        for row in usage.sample.get().into_iter().flatten() {
-            for (name, value) in &row.fields {
-                // A step may have replaced a nested field with a value of another shape.
-                if !matches!(value, Value::Map(_)) || self.nested(name).is_none() {
-                    columns.add(name, value);
-                }
-            }
-        }
-        columns
-            .names
-            .retain(|name| !columns.parents.contains(name) || columns.filled.contains(name));
-        columns.names
     }
 
     /// Records that a step uses the field at `path`. Fails with a message if the field is known not
@@ -486,78 +425,6 @@ impl RowSchema {
                 for schema in schemas.iter() {
                     schema.use_all_fields();
                 }
-            }
-        }
-    }
-}
-
-/// The CSV columns of some rows.
-#[derive(Default)]
-struct SampledColumns {
-    /// The columns in order of first appearance.
-    names: Vec<String>,
-    known: HashSet<String>,
-    /// The columns that are not null in some row.
-    filled: HashSet<String>,
-    /// The names of the fields that have nested fields in some row.
-    parents: HashSet<String>,
-}
-
-impl SampledColumns {
-    fn add(&mut self, name: &str, value: &Value) {
-        if let Value::Map(nested) = value {
-            if nested.fields.is_empty() {
-                return self.add(name, &Value::Null);
-            }
-            self.parents.insert(name.into());
-            for (inner, value) in &nested.fields {
-                self.add(&format!("{name}_{inner}"), value);
-            }
-            return;
-        }
-        if !self.known.contains(name) {
-            self.known.insert(name.into());
-            self.names.push(name.into());
-        }
-        if *value != Value::Null && !self.filled.contains(name) {
-            self.filled.insert(name.into());
-        }
-    }
-}
-
-/// The replacements that give an unmatched row of a join the same columns as a matched row.
-///
-/// A join nests the other side's row in one field, and sets that field to null if there is no
-/// match. The padding replaces the null with a map in which each of the other side's fields is
-/// null.
-#[derive(Default)]
-pub(crate) struct NullPadding {
-    fields: Vec<PaddedField>,
-}
-
-/// The padding for one field that has nested fields.
-struct PaddedField {
-    name: String,
-    /// The value that replaces the field if the field is null.
-    replacement: Value,
-    /// The padding for the nested fields, which applies if the field is not null.
-    nested: NullPadding,
-}
-
-impl NullPadding {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.fields.is_empty()
-    }
-
-    /// Pads `row` in place.
-    pub(crate) fn apply(&self, row: &mut Row) {
-        for field in &self.fields {
-            match row.get_mut(&field.name) {
-                Some(value @ Value::Null) => value.clone_from(&field.replacement),
-                Some(Value::Map(inner)) if !field.nested.fields.is_empty() => {
-                    field.nested.apply(Arc::make_mut(inner));
-                }
-                _ => {}
             }
         }
     }
