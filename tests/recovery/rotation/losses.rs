@@ -62,9 +62,8 @@ fn dates_and_earlier_gaps_are_no_error() {
         ["app-30-Jan-2027.log", "app-02-Feb-2027.log"],
     ] {
         let folder = LogFolder::already_read("a\n");
-        folder.append("app.log.may", "not a date\n");
-        std::thread::sleep(millis(15));
         folder.rotate_to(&names);
+        folder.append("app.log.may", "not a date\n");
         folder.append("app.log", "b\n");
         folder.follow().expect(names).expect(["b"]).stop();
     }

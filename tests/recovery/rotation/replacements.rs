@@ -126,13 +126,15 @@ fn a_rotated_copy_that_is_named_like_an_old_archive_is_read() {
 
 #[test]
 fn an_archive_that_is_unpacked_or_compressed_again_under_a_new_date_is_not_read_again() {
-    let text = "a\nb\nc\n";
+    let text = "\u{feff}a\n";
     let recompressed = zstd::encode_all(text.as_bytes(), 0).unwrap();
     for (name, bytes) in [
         ("app.log-20270101", text.as_bytes()),
         ("app.log-20270101.zst", &recompressed),
     ] {
-        let folder = LogFolder::already_read(text);
+        let folder = LogFolder(tempfile::TempDir::new().unwrap());
+        folder.append("app.log", text);
+        folder.follow().expect(["a"]).stop();
         folder.rename_log("app.log-20270101");
         folder.gzip("app.log-20270101");
         folder.append("app.log", "d\n");
@@ -207,4 +209,43 @@ fn a_copy_beside_a_watched_file_is_input_too() {
     let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
     fs::copy(folder.path("app.log"), folder.path("app.log.1")).unwrap();
     job.expect(["a", "b", "c"]).stop();
+}
+
+#[test]
+fn a_copy_that_is_shorter_than_what_was_read_before_the_truncation_is_not_read() {
+    let (folder, job) = reading(LogFolder::watch, "a\n");
+    fs::copy(folder.path("app.log"), folder.path("app.log.1")).unwrap();
+    folder.append("app.log", "b\n");
+    let job = job.expect(["b"]);
+    fs::write(folder.path("app.log"), "c\n").unwrap();
+    job.expect(["c"]).stop();
+
+    folder.gzip("app.log.1");
+    folder.append("last.log", "z\n");
+    folder.gzip("last.log");
+    folder.watch().expect(["z"]).stop();
+}
+
+#[test]
+fn a_rotated_file_with_the_text_of_a_removed_archive_is_not_skipped_in_silence() {
+    let text = "a\nb\nc\n";
+    let folder = LogFolder::already_read(text);
+    folder.rename_log("app.log.1");
+    folder.gzip("app.log.1");
+    folder.append("app.log", "");
+    let job = folder.follow();
+    assert!(job.lines.recv_timeout(millis(600)).is_err());
+    job.stop();
+
+    fs::remove_file(folder.path("app.log.1.gz")).unwrap();
+    folder.append("app.log", text);
+    folder.rename_log("app.log.1");
+    folder.gzip("app.log.1");
+    folder.append("app.log", "d\n");
+    let error = folder.follow().error();
+    assert!(error.contains("with the same lines"), "{error}");
+    let mut options = RunOptions::default();
+    options.checkpoints.allow_duplicates = true;
+    let lines = ["a", "b", "c", "d"];
+    folder.follow_with(options).expect(lines).stop();
 }

@@ -8,11 +8,13 @@
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use panewise_sdk::time::Timestamp;
 
 use super::SETTLE_TIME;
 use super::seen::{FoundFile, Identity, SAMPLE_BYTES, checksum};
 use crate::files::compression::Compression;
+use crate::files::progress::FilePosition;
 
 /// The length and the sample of a text, which identify it as the start of a file.
 #[derive(Clone, Copy)]
@@ -139,11 +141,17 @@ fn open_text(file: &FoundFile) -> io::Result<Box<dyn Read + Send>> {
     Compression::of(&file.path).reader(file.open()?)
 }
 
-/// Returns the CRC-32 of all of a file's text.
-pub(super) fn text_crc(file: &FoundFile) -> io::Result<u32> {
-    let mut text = flate2::CrcReader::new(open_text(file)?);
-    io::copy(&mut text, &mut io::sink())?;
-    Ok(text.crc().sum())
+/// Returns whether all of a file's text is the text that precedes a read position. Like a reader,
+/// this function first converts text that has a byte-order mark to UTF-8.
+pub(super) fn ends_at(file: &FoundFile, position: FilePosition) -> io::Result<bool> {
+    let text = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(open_text(file)?);
+    let mut text = flate2::CrcReader::new(text.take(position.offset + 1));
+    // A damaged archive has no text to compare.
+    let size = io::copy(&mut text, &mut io::sink()).ok();
+    Ok(size == Some(position.offset) && text.crc().sum() == position.crc)
 }
 
 /// Returns the first few kilobytes of a file's text.

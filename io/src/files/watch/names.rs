@@ -87,6 +87,15 @@ fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
     (has_digit(added) && is_number(added)).then(|| (ambiguous(added), added.into()))
 }
 
+/// Returns whether a file's name marks it as an old version of the log, as `app.log.old` does.
+pub(super) fn is_named_as_old(log: &Path, file: &Path) -> bool {
+    let name = file_name(&without_compression(file));
+    let added = name.strip_prefix(&file_name(log)).unwrap_or_default();
+    let word = added.trim_start_matches(['.', '-', '_']).to_lowercase();
+    let markers = ["old", "bak", "backup", "prev", "last", "~"];
+    markers.iter().any(|marker| word.starts_with(marker))
+}
+
 /// Returns a file's extension, if that names a compression format that the source cannot read.
 pub(super) fn unreadable_format(file: &Path) -> Option<&str> {
     let extension = file.extension()?.to_str()?;
@@ -140,7 +149,7 @@ pub(super) fn without_compression(path: &Path) -> PathBuf {
     }
 }
 
-pub(super) fn file_name(path: &Path) -> String {
+fn file_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
 }

@@ -142,6 +142,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 let poll = WatchPoll {
                     files: &self.files,
                     are_whole: self.are_whole,
+                    allows_duplicates: chunk.attempt().allows_duplicates,
                     // A single run is too short for the usual timeout, and would never forget a file.
                     missing_file_timeout: match self.catch_up {
                         Some(_) => SETTLE_TIME,

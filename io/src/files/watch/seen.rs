@@ -70,6 +70,9 @@ pub struct Seen {
     /// The size at which the file was last checked for a missing final line break.
     #[serde(skip)]
     pub(super) checked_size: u64,
+    /// The watched file that this file has been seen to be a copy of, in this run.
+    #[serde(skip)]
+    pub(super) copy_of: Option<Identity>,
     /// The file's size when this run last found it.
     #[serde(skip)]
     found_size: Option<u64>,
@@ -159,6 +162,7 @@ impl Seen {
             role: Role::Input,
             is_gone: false,
             checked_size: 0,
+            copy_of: None,
             found_size: None,
             last_change: None,
         }

@@ -7,8 +7,8 @@ use std::io;
 use std::path::Path;
 
 use super::{LogPoll, is_created_before, is_written_since, known_text};
-use crate::files::watch::content::{ContentCache, Prefix, head, text_crc};
-use crate::files::watch::names::{may_be_output, without_compression};
+use crate::files::watch::content::{ContentCache, Prefix, ends_at, head};
+use crate::files::watch::names::{counter, may_be_output, without_compression};
 use crate::files::watch::replacements::is_distinctive;
 use crate::files::watch::seen::{FoundFile, Role, Seen};
 use crate::files::watch::{Tracked, is_linked};
@@ -268,19 +268,8 @@ impl LogPoll<'_> {
             if found.is_some() || !seen.is_compressed() || !seen.is_read.to_end {
                 continue;
             }
-            let read = seen.read_end();
             for file in self.unclaimed.clone() {
-                let seen = &self.entries[index].seen;
-                if is_written_since(&file, self.before.horizon)
-                    && self.contents.text_size(&file)? == Some(read.offset)
-                    && is_distinctive(seen, &file)?
-                    && text_crc(&file)? == read.crc
-                {
-                    self.poll_result.notices.push(format!(
-                        "{} has the text of {}, which has been read, and is not read again",
-                        file.path.display(),
-                        seen.piece.name(),
-                    ));
+                if is_written_since(&file, self.before.horizon) && self.is_repacked(index, &file)? {
                     self.entries[index].seen.skip_to_end(&file)?;
                     self.claim(index, file);
                     break;
@@ -288,6 +277,32 @@ impl LogPoll<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Returns whether `file` is the archive of the entry at `index` in another form. Reports the
+    /// file if it may instead be a newly rotated file with the same lines.
+    fn is_repacked(&mut self, index: usize, file: &FoundFile) -> io::Result<bool> {
+        let seen = self.entries[index].seen.clone();
+        // Rotation uses a counter again, but not a date.
+        let has_same_date = counter(self.log, &file.path).is_none()
+            && without_compression(&file.path) == without_compression(&seen.piece.path);
+        let is_no_rotation = has_same_date || self.rules_out_rotation(file)?;
+        let is_in_doubt = !self.allows_duplicates && is_distinctive(&seen, file)?;
+        if !(is_no_rotation || is_in_doubt) || !ends_at(file, seen.read_end())? {
+            return Ok(false);
+        }
+        let (name, archive) = (file.path.display(), seen.piece.name());
+        if is_no_rotation {
+            self.poll_result.notices.push(format!(
+                "{name} has the text of {archive}, which has been read, and is not read again"
+            ));
+        } else {
+            self.poll_result.possible_backups.push(format!(
+                "it cannot be told whether {name} has been restored from {archive}, which has been \
+                 read, or is another rotated file with the same lines"
+            ));
+        }
+        Ok(true)
     }
 
     /// Gives each copy's entry its own file or an archive of it. A copy that has grown is left

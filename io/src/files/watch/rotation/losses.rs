@@ -8,7 +8,7 @@ use std::path::Path;
 use super::{LogPoll, created, is_written_since};
 use crate::files::folder_of;
 use crate::files::watch::gaps::{PendingGap, find_gap};
-use crate::files::watch::names::{counter, file_name, unreadable_format};
+use crate::files::watch::names::{counter, is_named_as_old, unreadable_format};
 use crate::files::watch::seen::{FoundFile, Seen};
 use crate::files::watch::{SETTLE_TIME, Tracked};
 
@@ -63,14 +63,12 @@ impl LogPoll<'_> {
             return Ok(());
         }
         let between = previous.modified..=live_created;
-        let log_name = file_name(self.log);
         for file in self.listing.other_files(self.log) {
             let has_entry = |entry: &Tracked| entry.seen.identity == file.identity;
-            if file_name(&file.path).starts_with(&log_name)
+            if is_named_as_old(self.log, &file.path)
                 && created(&file).is_some_and(|created| between.contains(&created))
                 && between.contains(&file.modified)
                 && file.size > 0
-                && unreadable_format(&file.path).is_none()
                 && !self.reserved.contains(&file.identity)
                 && !self.entries.iter().any(has_entry)
                 && !self.contents.starts_with_file(previous, &file)?
