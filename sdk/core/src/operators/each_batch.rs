@@ -29,6 +29,7 @@ impl EachBatch {
 
 impl Operator for EachBatch {
     fn push(&mut self, _: usize, batch: AnyBatch, cx: &mut Context<'_>) -> Result<Flow> {
+        // The result goes to output 0, and `Ready` asks the runner for the next batch.
         cx.emit(0, (self.0)(batch)?);
         Ok(Flow::Ready)
     }

@@ -25,7 +25,8 @@ impl LatenessTracker {
     /// Returns a tracker, or `None` if no element can be late. `by_window` is whether lateness is
     /// measured from the end of an element's window.
     pub(crate) fn new(setup: &OperatorSetup<'_>, by_window: bool) -> Option<Self> {
-        // `side` is the number of the step's input that this tracker measures.
+        // `side` is the number of the step's input that this tracker measures. `setup.input`
+        // describes all the inputs combined.
         let input = setup.input_infos.get(setup.side).unwrap_or(setup.input);
         if !input.has_late_elements() || (by_window && input.strategy.window.is_global()) {
             return None;
@@ -38,7 +39,9 @@ impl LatenessTracker {
         })
     }
 
-    /// Measures the lateness of each element in a batch.
+    /// Measures the lateness of each element in a batch. `columns` has the elements' event times
+    /// and windows, and the control messages (such as watermarks), each with the row that it
+    /// precedes.
     pub(crate) fn observe(&mut self, columns: &Columns) {
         let mut first = 0;
         for &(row, message) in &columns.control_messages {
@@ -60,6 +63,8 @@ impl LatenessTracker {
             .zip(columns.times.get(rows).unwrap_or_default())
             .filter(|&(_, &time)| time < watermark)
         {
+            // The element is late once the watermark has reached `end`. The `windows` column is
+            // filled only if an earlier step has assigned windows.
             let end = match (&self.window_fn, columns.windows.get(row)) {
                 (None, _) => time.plus(1),
                 (_, Some(window)) => window.end,

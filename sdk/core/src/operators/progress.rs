@@ -20,15 +20,16 @@ pub(crate) struct OutputProgress {
     watermark: Timestamp,
     /// The last processing time that was emitted.
     clock: Timestamp,
-    /// The greatest event time that the input has reported since progress was last emitted.
+    /// The greatest event time that the input has reported since progress was last emitted. Later
+    /// steps need it to decide which timers fire when the input ends.
     greatest_time: Option<Timestamp>,
     is_input_idle: bool,
     /// Whether later steps have been told that this operator is idle.
     is_output_idle: bool,
     /// Whether the current input batch says that the sources have caught up.
     has_input_caught_up: bool,
-    /// Whether all output from before the sources caught up is ready, so that later steps can be
-    /// told too.
+    /// Whether the operator has processed all the input from before the sources caught up, so that
+    /// it can pass the `CaughtUp` message on.
     has_output_caught_up: bool,
     /// Whether a later step waits for this operator's watermark.
     is_awaited: bool,

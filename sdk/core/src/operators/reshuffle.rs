@@ -53,6 +53,7 @@ impl<T: Element> Operator for RoundRobinRouter<T> {
                 .collect();
             let part = Batch {
                 values: values.by_ref().take(part_size).collect(),
+                // `select` keeps the metadata of these rows, and every control message.
                 columns: columns.select(&rows),
             };
             cx.emit((self.next + turn) % self.receivers, part);
@@ -70,6 +71,7 @@ pub(crate) fn round_robin<T: Element>(
     setup: &OperatorSetup<'_>,
     keeps_order: bool,
 ) -> Box<dyn Operator> {
+    // For a router, `count` is the number of instances that it sends to.
     let receivers = setup.instance.count;
     Box::new(RoundRobinRouter::<T> {
         receivers,

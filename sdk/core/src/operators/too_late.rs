@@ -29,8 +29,9 @@ pub(super) struct TooLateElement<'a, T: Clone> {
 
 /// The too-late handling of one operator instance, whose input elements have the type `T`.
 pub(super) struct TooLateHandler<T> {
-    /// The next batch of the too-late output. The operator adds control messages, such as
-    /// watermarks, and emits it.
+    /// The next batch of the too-late output. Each element is wrapped in a `Pane`, which gives the
+    /// user its window and event time. The operator adds control messages, such as watermarks, and
+    /// emits it.
     pub(super) output: Batch<Pane<T>>,
     /// The number of the event that the operator has reached in a test's scripted input, such as a
     /// `TestStream`.
@@ -60,8 +61,9 @@ impl<T: Data> TooLateHandler<T> {
         }
     }
 
-    /// Counts and records a too-late element, and applies `policy` to it. A policy of `None` adds
-    /// the element to the too-late output. `watermark` is the operator's input watermark.
+    /// Counts and records a too-late element, and applies `policy`, which drops the element or
+    /// fails the job. A policy of `None` adds the element to the too-late output. `watermark` is
+    /// the operator's input watermark.
     ///
     /// A retraction (a negated copy of an earlier pane) is never dropped, because that pane would
     /// then stay in the results. Under `TooLate::Drop`, a too-late retraction fails the job.

@@ -52,6 +52,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> InputChecker<K, V, C> {
                 "a key's serde form picks its worker, so it must hold exactly what `Eq` compares",
             )
             };
+        // `round_trip` encodes a value and decodes it again.
         if codec::round_trip(key)? != *key {
             return Err(invalid_key(
                 "are not equal to themselves once encoded and decoded",

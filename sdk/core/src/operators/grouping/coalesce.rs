@@ -50,9 +50,11 @@ impl WatermarkCoalescer {
             grid: super::fast_grid(setup),
             lateness: in_micros(strategy.lateness),
             boundary: Timestamp::MIN,
+            // `checked` is set by the `direct` runner, which is for tests and uses no optimisation.
             keeps_clock: setup.instance.tuning.checked
                 || TriggerMachine::new(&strategy.trigger).uses_processing_time(),
-            // `needs` says what later steps require of this step's output.
+            // `needs` says what later steps require of this step's output, and `progress` is
+            // whether one of them uses the watermark.
             keeps_last: setup.needs.progress,
             keeps_greatest_time: setup.needs.greatest_time,
             next_heartbeat: if setup.instance.senders > 1 && !setup.input.bounded {
@@ -63,7 +65,8 @@ impl WatermarkCoalescer {
         }
     }
 
-    /// Returns whether any watermarks can be dropped.
+    /// Returns whether any watermarks can be dropped, which needs windows of a regular size and
+    /// period.
     pub(super) fn has_grid(&self) -> bool {
         self.grid.is_some()
     }

@@ -11,9 +11,9 @@
 //! machine and never change the panes. The `direct` runner, which is for tests, uses no fast path,
 //! and runs the checks in `checker` instead.
 //!
-//! A *grid* describes windows of a fixed size at a fixed period. *Slices* are equal stretches of
-//! event time, each wholly inside or outside any window. If windows do not overlap, each slice is a
-//! window.
+//! A *grid* describes windows of a fixed size at a fixed period, such as fixed or sliding windows.
+//! *Slices* are equal stretches of event time, each wholly inside or outside any window. If windows
+//! do not overlap, each slice is a window.
 //!
 //! The *router* is the operator before the shuffle, and the *grouper* is the operator after it. A
 //! *too-late* element arrives after its window has expired. The *pane machine* applies the trigger
@@ -64,8 +64,8 @@ struct Partial<K, A>(K, A);
 /// Returns the `StepBody` of a grouping step, which holds the factories of its router and its
 /// grouper.
 ///
-/// If `seed` is given, the global window emits a pane for the key that `seed` returns, even if the
-/// input is empty.
+/// `seed` is for a combine of all elements, which must have a result even if the input is empty. If
+/// `seed` is given, the global window always emits a pane for the key that `seed` returns.
 pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     combiner: C,
     seed: Option<fn() -> K>,
@@ -73,6 +73,7 @@ pub(crate) fn body<K: Key, V: Data, C: CombineFn<V>>(
     let combiner = Arc::new(combiner);
     let shared = Arc::clone(&combiner);
     let input = RouterInput {
+        // The elements already are key-value pairs, so the conversion is the identity.
         to_pairs: Box::new(Ok),
         precombiner: Box::new(move |grid, instance| {
             Box::new(Precombiner::<K, V, C>::new(
@@ -123,8 +124,9 @@ fn body_with_input<T: Element, K: Key, V: Data, C: CombineFn<V>>(
         // `Retained` keeps every value, so that a retraction (a negated copy of an earlier element)
         // can remove its value. A combiner that cannot remove a value from its accumulator (has no
         // inverse) needs those values. Keeping them also lets the `direct` runner, which sets
-        // `checked`, check that each retraction matches a value. A job with checkpoints skips that
-        // check, because stored state must have the same form on every runner.
+        // `checked`, check that each retraction matches a value. A job with checkpoints
+        // (`is_durable`) skips that check, because stored state must have the same form on every
+        // runner.
         let checks_retractions =
             setup.instance.tuning.checked && !setup.instance.attempt.is_durable;
         if input.has_retractions() && (checks_retractions || !combiner.has_inverse()) {
@@ -160,7 +162,8 @@ fn effective_strategy(setup: &OperatorSetup<'_>) -> Strategy {
 }
 
 /// Returns the grid of the windows, if fast paths are on and the watermark matters only when it
-/// crosses a window's end or expiry.
+/// crosses a window's end or expiry. That requires windows that do not merge, and panes whose event
+/// time is their window's last instant (`PaneTime::End`). `checked` turns the fast paths off.
 fn fast_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
     let strategy = &setup.input.strategy;
     let fast = !setup.instance.tuning.checked
@@ -170,7 +173,8 @@ fn fast_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
 }
 
 /// Returns the [`fast_grid`], if the output also cannot depend on when an on-time element was added
-/// to its window.
+/// to its window. That requires an input without retractions, and a trigger that never fires before
+/// the window ends.
 fn on_time_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
     let grid = fast_grid(setup)?;
     let applies = !setup.input.has_retractions() && effective_strategy(setup).first_fires_on_time();
@@ -178,7 +182,7 @@ fn on_time_grid(setup: &OperatorSetup<'_>) -> Option<WindowGrid> {
 }
 
 /// Returns the hasher for the fast paths. It decides the order in which keys leave a fast path, so
-/// a repeatable run uses a fixed seed.
+/// a test run that must be repeatable uses a fixed seed.
 fn hasher(tuning: Tuning) -> SeedableRandomState {
     if tuning.repeatable {
         SeedableRandomState::fixed()

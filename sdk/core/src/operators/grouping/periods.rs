@@ -2,8 +2,8 @@
 //! groups or combines by key and window) whose early panes fire once in each period of processing
 //! time.
 //!
-//! Such a trigger cannot tell when an element was added within a period, or how many elements there
-//! were. So elements can be pre-combined within a period.
+//! The panes of such a trigger do not depend on when in a period an element was added, and the
+//! trigger does not count elements. So elements can be pre-combined within a period.
 //!
 //! The *pre-combiner* combines each key's values before the shuffle, into accumulators called
 //! *partial aggregates*. Processing time is either the wall clock, or is *recorded*: supplied by
@@ -39,8 +39,8 @@ pub(super) struct PeriodicFlush {
 
 impl PeriodicFlush {
     /// Returns the schedule for a grouping, or `None` if its early trigger is not periodic, if its
-    /// input consists of the panes of an earlier grouping of an unbounded input, or if its input
-    /// has retractions (elements that cancel earlier ones).
+    /// input consists of the panes of an earlier grouping of an unbounded input
+    /// (`arrives_in_firings`), or if its input has retractions (elements that cancel earlier ones).
     pub(super) fn of(setup: &OperatorSetup<'_>) -> Option<Self> {
         let input = setup.input;
         let trigger = super::effective_strategy(setup).trigger;
@@ -50,6 +50,7 @@ impl PeriodicFlush {
         else {
             return None;
         };
+        // `Aligned` fires when processing time is a multiple of `period`, plus `offset`.
         let Trigger::Aligned { period, offset } = *early else {
             return None;
         };

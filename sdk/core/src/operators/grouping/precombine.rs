@@ -3,8 +3,9 @@
 //!
 //! *Slices* are equal stretches of event time, each wholly inside or outside any window.
 //! Pre-combining applies when no pane can fire before the watermark passes its window, so the
-//! output cannot depend on when an on-time element was added. With [periods](super::periods), it
-//! also applies when early panes fire periodically in processing time.
+//! output cannot depend on when an on-time element was added. It also applies when early panes fire
+//! periodically in processing time. The [periods](super::periods) module then decides when the
+//! partial aggregates are sent.
 //!
 //! A slice's partial aggregates are sent before the watermark that *completes* the slice by
 //! reaching its end. The watermark of the receiver (the operator after the shuffle) is never ahead
@@ -16,7 +17,9 @@
 //!
 //! A *router* is the operator that owns the pre-combiner and sends to the shuffle. *Control
 //! messages*, such as watermarks, travel between a batch's elements. A combiner `shrinks` if its
-//! accumulator is smaller than the values in it. `weight` estimates a size in bytes.
+//! accumulator is smaller than the values in it. `weight` estimates a size in bytes. A `WindowGrid`
+//! describes the windows' size and period. A batch's `columns` hold each element's event time, and
+//! its window if an earlier step has assigned one.
 
 use std::hash::BuildHasher;
 use std::hint::black_box;
@@ -58,7 +61,7 @@ const BYPASS_TRIALS: usize = 16;
 const MAX_NEARBY_SLICES: usize = 32;
 
 /// The size in bytes beyond which a table is assumed not to fit in the CPU cache, and is
-/// prefetched.
+/// prefetched. A *table* is the hash table of one slice's partial aggregates.
 const CACHE_BYTES: usize = 1 << 20;
 
 /// A router's partial aggregates of type `P`, which it computes from elements of type `T`.
@@ -95,6 +98,7 @@ pub(super) fn can_precombine(grid: WindowGrid, slice: Interval) -> bool {
             .contains(slice.start)
 }
 
+/// Adds the names of the optimisations in use (*fast paths*) to the status report.
 pub(super) fn report_fast_paths(grid: WindowGrid, status: &mut OperatorStatus) {
     status.add_fast_path("pre-combining");
     if !grid.is_tumbling() {
@@ -175,6 +179,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
     /// Combines the elements up to the next control message. Each element that cannot be combined
     /// is given to `forward` with its row.
     fn combine_run(&mut self, input: &mut Cursor<(K, V)>, mut forward: impl FnMut(usize, (K, V))) {
+        // `run` is the range of the batch's rows before the next control message.
         let run = input.run();
         let columns = &input.columns;
         // An element that already has a window may have been given a new time since, so the window,
@@ -206,6 +211,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombiner<K, V, C> {
             let partials = &mut self.slices[position].partials;
             let mut values = std::mem::take(&mut input.values);
             let before = partials.len();
+            // Keys are handled a few hundred at a time, so that their cache misses overlap.
             for hashes in self.hashes[run].chunks(LOOK_AHEAD) {
                 if partials.allocation_size() > CACHE_BYTES {
                     // These lookups only prefetch the table's entries. The result is unused.
@@ -411,6 +417,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombine<(K, V), Partial<K, C::Accumula
     for Precombiner<K, V, C>
 {
     fn combine(&mut self, batch: Batch<(K, V)>) -> Result<Batch<(K, V)>> {
+        // An element that already has one of several overlapping windows cannot go into a slice,
+        // which all those windows share.
         if self.bypass_remaining > 0
             || (!batch.columns.windows.is_empty() && !self.grid.is_tumbling())
         {
@@ -523,6 +531,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Precombine<(K, V), Partial<K, C::Accumula
     }
 
     fn report_status(&self, status: &mut OperatorStatus) {
+        // `next` is the watermark at which the next partial aggregates are sent.
         status.next = (self.held > 0).then_some(self.earliest_end);
         status.add_state((0, self.held * size_of::<Partial<K, C::Accumulator>>()));
         if self.bypass_remaining == 0 {

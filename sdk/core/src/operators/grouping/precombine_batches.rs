@@ -3,10 +3,11 @@
 //! aggregates*. A *slice* is a stretch of event time that is wholly inside or outside any window. A
 //! *router* is the operator that owns the pre-combiner and sends to the shuffle.
 //!
-//! A `BatchGrouping` supplies its own table of partial aggregates, which combines a whole batch of
-//! elements in one call, and identifies slices by small numbers. This module assigns those numbers.
-//! It decides which elements are on time and when their partial aggregates are sent, by the rules
-//! of [`precombine`](super::precombine).
+//! A `BatchGrouping` is a grouping that computes keys and aggregates for many elements at once. It
+//! supplies its own table of partial aggregates, which combines a whole batch of elements in one
+//! call, and identifies slices by small numbers. This module assigns those numbers. It decides
+//! which elements are on time and when their partial aggregates are sent, by the rules of
+//! [`precombine`](super::precombine).
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -30,6 +31,7 @@ const FORWARDED: u32 = u32::MAX;
 /// The partial aggregates that one router has not sent yet, in a table of type `P`.
 pub(super) struct BatchPrecombiner<P, K, A> {
     partials: P,
+    /// The size and period of the windows, which determine the slices.
     grid: WindowGrid,
     watermark: Timestamp,
     /// The slice number of each slice that has partial aggregates, by the slice's start.
@@ -66,6 +68,7 @@ impl<P, K, A> BatchPrecombiner<P, K, A> {
         if let Some(&number) = self.numbers.get(&slice.start) {
             return number;
         }
+        // The slice may be cut off by the start or end of time, or lie in a gap between windows.
         if !can_precombine(self.grid, slice) {
             return FORWARDED;
         }
@@ -109,6 +112,8 @@ where
 {
     fn combine(&mut self, batch: Batch<T>) -> Result<Batch<T>> {
         let Batch { values, columns } = batch;
+        // The `windows` column is filled if an earlier step has assigned windows. An element that
+        // has one of several overlapping windows cannot go into a slice, which they share.
         let is_combinable = columns.windows.is_empty() || self.grid.is_tumbling();
         let mut numbers = Vec::with_capacity(values.len());
         if !is_combinable {
@@ -176,6 +181,7 @@ where
     }
 
     fn report_status(&self, status: &mut OperatorStatus) {
+        // `next` is the watermark at which the next partial aggregates are sent.
         status.next = self.open.keys().next().copied();
         status.add_state((0, self.partials.bytes()));
         report_fast_paths(self.grid, status);

@@ -62,6 +62,7 @@ pub(super) struct Router<T, K, V, C: CombineFn<V>> {
     wakeups: usize,
     /// The schedule for sending partial aggregates, if early panes fire periodically.
     periods: Option<PeriodicFlush>,
+    /// The collector of statistics on how late the input is, for the job's status report.
     lateness_tracker: Option<LatenessTracker>,
 }
 
@@ -75,7 +76,8 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Router<T, K, V, C> {
         // Overlapping windows are pre-combined in slices, which are stretches of event time that
         // the windows share. Slicing would reorder the values of a combiner that keeps all its
         // values (for which `shrinks` is false), so such a combiner is pre-combined only in windows
-        // that do not overlap.
+        // that do not overlap. `fast_grid` returns the windows' grid if optimisations apply to
+        // them, and `on_time_grid` also requires that no pane fires before its window ends.
         let mut grid =
             super::on_time_grid(setup).filter(|grid| combiner.shrinks() || grid.is_tumbling());
         let mut periods = None;
@@ -88,6 +90,7 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Router<T, K, V, C> {
         Self {
             input: Arc::clone(input),
             periods,
+            // With `true`, lateness is measured from the end of an element's window.
             lateness_tracker: LatenessTracker::new(setup, true),
             receivers: setup.instance.count,
             instance: setup.instance.clone(),
@@ -115,7 +118,8 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Router<T, K, V, C> {
             sender,
             ..
         } = &self.instance;
-        // Each receiver replies once each time that this sender stops being idle.
+        // Each receiver replies with its watermark each time that this sender stops being idle.
+        // Once all the replies have arrived, `watermark` returns the greatest of them.
         if let Some(watermark) =
             attempt
                 .wakeup_replies
@@ -198,6 +202,8 @@ impl<T: Element, K: Key, V: Data, C: CombineFn<V>> Operator for Router<T, K, V, 
             return Ok(Flow::Ready);
         };
         let is_due = periods.is_due(cx.now);
+        // If the source supplies processing time, the batch is cut wherever a new period of the
+        // trigger begins.
         let mut pieces = periods.cut(batch).into_iter();
         while let Some(piece) = pieces.next() {
             let ends_period = pieces.len() > 0;

@@ -33,10 +33,8 @@ const MAX_LARGE_SLICES_TO_MERGE: usize = 3;
 pub(super) enum SharedAggregates<A> {
     /// The aggregate of the key's slices up to `end`, for a combiner that can subtract. A slice is
     /// subtracted from the total when the windows have moved past it.
-    RunningTotal {
-        total: A,
-        end: Timestamp,
-    },
+    RunningTotal { total: A, end: Timestamp },
+    /// The aggregates of two-stack aggregation, for a combiner that cannot subtract.
     TwoStacks(TwoStacks<A>),
 }
 
@@ -48,6 +46,7 @@ fn assemble<'a, V, C: CombineFn<V>>(
     shared: &'a mut Option<Box<SharedAggregates<C::Accumulator>>>,
     window: Interval,
 ) -> Cow<'a, C::Accumulator> {
+    // Two stacks serve only a limited range of windows, and are rebuilt after that range.
     shared.take_if(
         |shared| matches!(&**shared, SharedAggregates::TwoStacks(stacks) if !stacks.covers(window)),
     );
@@ -87,6 +86,7 @@ fn assemble<'a, V, C: CombineFn<V>>(
 pub(super) struct Slices<K, A> {
     /// The size and period of the windows.
     grid: WindowGrid,
+    /// The state table. A key's `cache` field holds its `SharedAggregates`, if it has any.
     pub(super) state: Windowed<K, A, Option<Box<SharedAggregates<A>>>>,
 }
 

@@ -81,7 +81,7 @@ impl<A: Data> TwoStacks<A> {
     }
 
     /// Returns the aggregate of a window, which must be later than the window of the previous call.
-    /// `slices` must have no slice before the window.
+    /// `slices` holds the accumulator of each slice, and must have no slice before the window.
     pub(super) fn assemble<V>(
         &mut self,
         combiner: &impl CombineFn<V, Accumulator = A>,

@@ -4,9 +4,9 @@
 //!
 //! The *pane machine* applies the trigger and the accumulation mode to one key and window. A *slot*
 //! is a key's index in the state table. A *cold* key has been evicted to disk, and is *thawed* when
-//! it is loaded again. To *visit* a key is to handle its event-time timer, by firing its windows
-//! that have ended and *closing* those that have expired, which emits any last pane and frees their
-//! state.
+//! it is loaded again. `now.watermark` is the input watermark. To *visit* a key is to handle its
+//! event-time timer, by firing its windows that have ended and *closing* those that have expired,
+//! which emits any last pane and frees their state.
 //!
 //! A key's event-time timer is called its *wake* time. An upstream *firing* is a new pane from an
 //! earlier grouping, with the *retractions* that cancel the panes it replaces. A *partial
@@ -46,6 +46,7 @@ struct LongestSession {
 /// The state, timers and watermark holds of all keys and windows.
 pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     pub(super) machine: PaneMachine<C>,
+    /// The state table, which holds each key's windows and its wake time.
     pub(super) window_states: Windowed<K, WindowState<C::Accumulator, C::Output>>,
     /// The input watermark and the processing time.
     pub(super) now: CurrentTimes,
@@ -64,6 +65,7 @@ pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     is_settled: bool,
     /// The windows that are ready to fire, but whose evaluation is deferred.
     deferred: Vec<(Slot, Interval)>,
+    /// The windows' processing-time timers.
     timers: ProcessingTimeTimers,
     /// The windows that are waiting to be evaluated, in reverse order.
     evaluation_queue: Vec<(Slot, Interval)>,
@@ -131,6 +133,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
                 next_visit(
                     rules,
                     windows.first(),
+                    // Windows are ordered by their end, so this is the first that has not ended.
                     windows.after(Interval::new(Timestamp::MAX, now.watermark)),
                 )
             },
@@ -156,6 +159,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         let Some((_, state)) = self.window_states.store.table.get_mut(slot) else {
             return;
         };
+        // `restored` recomputes the parts of a window's state that are not stored. The holds that
+        // it adds are discarded, because they are already in force.
         state.windows.visit_mut(|window, window_state| {
             self.machine
                 .rules
@@ -351,7 +356,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
 
     /// Adds the combined on-time values of a key and window, which were kept in the buffer or the
     /// slices until the window ended or a checkpoint began. If the window has already expired and
-    /// the key has no other state, the window's only pane is emitted without touching the table.
+    /// the key has no other state, the window's only pane (its `closing_pane`) is emitted without
+    /// touching the table.
     #[inline(always)]
     pub(super) fn add_assembled(
         &mut self,
@@ -437,6 +443,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         collect_panes(key, &mut self.effects, &mut self.panes);
         self.timers
             .reset(slot, window, window_state, self.now.clock);
+        // `Emptied` means that retractions have removed all of the window's values.
         if outcome == WindowStatus::Emptied {
             self.timers.cancel(slot, window, window_state);
             self.window_states.remove_window(slot, window);
@@ -557,11 +564,11 @@ fn next_visit(rules: &PaneRules, first: Option<Interval>, ahead: Option<Interval
     wakes.into_iter().flatten().min().unwrap_or(Timestamp::MAX)
 }
 
-/// Extends `window` over the live windows that merge with it, removes those windows, and returns
-/// their state as combined by `absorb`.
+/// Extends `window` over the key's existing windows (`live`) that merge with it, removes those
+/// windows, and returns their state as combined by `absorb`.
 ///
-/// If `window` only falls within one live window, `window` becomes that window, nothing is removed,
-/// and the result is `None`.
+/// If `window` only falls within one existing window, `window` becomes that window, nothing is
+/// removed, and the result is `None`.
 #[inline]
 fn merge_overlapping<T>(
     function: &dyn WindowFn,

@@ -66,12 +66,15 @@ pub(crate) struct Call<'a, K, O> {
     pub(crate) watermark: Timestamp,
     /// The processing time.
     pub(crate) clock: Timestamp,
-    /// The output watermark that has been emitted.
+    /// The last watermark that the operator has emitted.
     pub(super) output_watermark: Timestamp,
     pub(super) timers: &'a mut TimerList,
-    /// The last sequence number given out for this key and window.
+    /// The last number that `next_number` returned for this key and window, or that ordered one of
+    /// its waiting elements.
     pub(super) sequence: &'a mut u64,
+    /// The batch that collects the emitted elements, which move to the next operator as a unit.
     pub(super) output: &'a mut Batch<O>,
+    /// The number of elements at which `output` is full.
     pub(super) batch_size: usize,
     /// The counter of discarded timers. A timer is discarded if user code sets it while the key's
     /// state is expiring.
@@ -99,7 +102,8 @@ impl<K, O> Call<'_, K, O> {
     #[inline]
     pub(crate) fn emit_with_sign(&mut self, value: O, time: Timestamp, is_retraction: bool) {
         let Batch { values, columns } = &mut *self.output;
-        // These columns stay empty until some element has a value other than the default.
+        // The columns hold each element's metadata. The `retractions` column stays empty until the
+        // first retraction, and `windows` until the first window that is not global.
         if is_retraction || !columns.retractions.is_empty() {
             columns.retractions.resize(values.len(), false);
             columns.retractions.push(is_retraction);
@@ -154,8 +158,9 @@ impl<K, O> Call<'_, K, O> {
     }
 
     /// Sets or moves a timer. An event-time timer's output timestamp is the time at which it fires.
-    /// A processing-time timer's output timestamp is this call's event time, or the watermark if
-    /// that is later and this call is for a timer.
+    /// A processing-time timer's output timestamp is the watermark if this call is for a timer, and
+    /// this call's event time otherwise. The firing time or the watermark is capped at the window's
+    /// last instant, and the result is never earlier than this call's event time.
     #[inline]
     pub(crate) fn set_timer(
         &mut self,

@@ -1,9 +1,10 @@
 //! Saves the keyed operator's state to a checkpoint, and restores it. The *keyed operator* runs a
 //! function with state and timers for each key.
 //!
-//! An *entry* is the state of one key and window. The entries are stored as keyed-state records,
-//! which a restore distributes by key group. The schedule of timers and watermark holds is not
-//! stored, because it is derived from the entries.
+//! An *entry* is the state of one key and window, and a *slot* is an entry's index in the in-memory
+//! hash table. The entries are stored as keyed-state records, which a restore distributes by key
+//! group. The schedule of timers and watermark holds is not stored, because it is derived from the
+//! entries.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,18 +15,22 @@ use crate::error::Result;
 use crate::state::Store;
 use crate::time::Timestamp;
 
-/// The state that each instance stores apart from its keys, as in Flink's operator list state. A
-/// restore gives every instance the items of all instances.
+/// The state that each parallel instance stores apart from its keys. As with Flink's union list
+/// state, a restore gives every instance the `SavedProgress` of all instances.
 #[derive(Serialize, Deserialize)]
 struct SavedProgress {
     /// The watermark minus the allowed lateness.
     horizon: Timestamp,
-    /// The processing time, if it comes from the input and not from the wall clock.
+    /// The processing time, if the source supplies it (`ClockKind::Recorded`) in place of the wall
+    /// clock.
     clock: Option<Timestamp>,
-    /// Whether the lookup table on the second input has been loaded, or the step waits for none.
+    /// Whether elements of the first input may be processed. In a join with a lookup table, the
+    /// table's rows arrive on the second input, and this is false until the initial rows have all
+    /// arrived. For any other step it is always true.
     is_loaded: bool,
-    /// The greatest event time so far in the input of all instances. When the input ends, timers
-    /// that are set by other timers fire up to this time.
+    /// The greatest event time so far in the input of all instances. When the input ends, event
+    /// time first advances only to this time, and until then a timer that fires may still set
+    /// another timer.
     #[serde(default)]
     greatest_time: Option<Timestamp>,
 }
@@ -33,15 +38,21 @@ struct SavedProgress {
 impl<L: KeyedFn> KeyedOperator<L> {
     /// Writes the operator's state to a checkpoint.
     pub(super) fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        // Elements that wait for the watermark may be in one buffer that all keys share.
+        // Checkpoints store only entries, so each such element first moves into its entry.
         self.empty_reorder_buffer()?;
+        // `checked` is set by the `direct` runner, which is for tests. The writer then decodes
+        // every record again to verify it, and not only a sample.
         let records = RecordWriter::new(&mut snapshot.records, ENTRIES_TABLE, self.tuning.checked);
         // Checkpoints are incremental. `needs_since` is the id of the oldest checkpoint whose
-        // records are still needed.
+        // records are still needed. The batch size sets the least amount of unchanged state that is
+        // rewritten, so that old checkpoints can be dropped.
         snapshot.needs_since =
             self.entries
                 .save(snapshot.barrier.id, self.tuning.batch_size, records)?;
         snapshot.watermark = Some(self.watermark);
         let clock = (self.clock_kind == ClockKind::Recorded).then_some(self.clock);
+        // `keep` stores a list-state item, which a restore gets back in `saved.items`.
         snapshot.keep(&SavedProgress {
             horizon: self.horizon,
             clock,
@@ -71,9 +82,11 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.is_loaded |= is_loaded;
             self.clock = self.clock.max(clock.unwrap_or(Timestamp::MIN));
         }
-        // If the input had already ended, this makes the remaining entries expire.
+        // Restore the input watermark. If the input had already ended, this makes the remaining
+        // entries expire.
         self.advance(saved.watermark)?;
-        // Schedule the restored entries, and evict some to disk if memory is short.
+        // The last closure gets the slots of the restored entries, some at a time. It registers
+        // their timers and watermark holds, and evicts entries to disk if memory is short.
         Store::finish_restore(
             self,
             |this| &mut this.entries,

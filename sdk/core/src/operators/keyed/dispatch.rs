@@ -12,7 +12,13 @@
 //! `clock` means processing time. The *horizon* is the watermark minus the allowed lateness. A
 //! *lookup table* is a second input that must be loaded before the first input is processed. The
 //! *reorder buffer* is an optimisation that holds the elements that wait for the watermark, for all
-//! keys together, instead of in the queues. It releases them in event-time order to `upcoming`.
+//! keys together, instead of in the queues. It releases them in event-time order to `upcoming`, the
+//! list of the next elements to process.
+//!
+//! `spec` holds the step's fixed properties. Its `order` says whether the function gets elements in
+//! arrival order or in event-time order, `lifetime` is the time to live of an entry's state, and
+//! `waits_for_lookup_side` is whether the step has a lookup table. The *schedule* holds the time of
+//! each entry's next visit, and the entries' watermark holds.
 
 use super::call::{Call, FiringTimer, Invocation, TimeDomain};
 use super::operator::{ClockKind, KeyedOperator, UnfinishedCall};
@@ -66,6 +72,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 Timestamp::MIN
             };
         }
+        // With a bounded input, no processing-time timer is due before the input ends.
         let clock = if self.clock_kind == ClockKind::Bounded {
             Timestamp::MIN
         } else {
@@ -95,6 +102,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             0
         };
         let mut ttl = [Timestamp::MAX; 2];
+        // `last_seen` is the greatest event time of the entry's elements, and the processing time
+        // of its last element.
         let has_seen_element = head.last_seen != [Timestamp::MIN; 2];
         if has_seen_element
             && let Some(StateTtl {
@@ -124,6 +133,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                  duration: lifetime,
              }| match domain {
                 TimeDomain::Event => head.last_seen[EVENT_TIME] + lifetime,
+                // `done_until` is the event time up to which all due work has been done.
                 TimeDomain::Clock => head.last_seen[EVENT_TIME].max(self.done_until),
             },
         );
@@ -154,6 +164,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Thaws some cold entries that are due. Returns false if there are none.
     #[cold]
     fn thaw_due(&mut self, [event, clock]: [Timestamp; 2]) -> Result<bool> {
+        // At `Timestamp::MAX` every cold entry is thawed and expires. A lookup table never expires,
+        // so its time stops at `END`, which is just before `MAX`.
         let event = if self.spec.waits_for_lookup_side {
             event.min(Timestamp::END)
         } else {
@@ -167,6 +179,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             self.restore_schedule(slot, cold_info);
         }
         if event == Timestamp::MAX {
+            // The input has ended. `closing` lists the entries that have yet to expire.
             self.closing.extend(thawed.iter().map(|&(slot, _)| slot));
         }
         Ok(!thawed.is_empty())
@@ -186,6 +199,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             && head.timers.is_empty()
             && entry.rows.is_empty()
             && first.is_none();
+        // `wanted` collects the due times and the hold that the entry needs. It starts with none.
         let mut wanted = ColdKeyInfo::default();
         if !is_empty {
             let expiry = self.expiry(head, *window);
@@ -300,7 +314,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         Ok(())
     }
 
-    /// Adds an element from the given input to an entry's queue.
+    /// Adds an element to an entry's queue.
     pub(super) fn enqueue(
         &mut self,
         slot: Slot,
@@ -351,6 +365,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     fn next_due_entry(&mut self, domain: usize) -> Option<Slot> {
         loop {
             let now = self.now()[domain];
+            // Visits leave the schedule's timing wheel some at a time, and the entries of those
+            // visits are prefetched into the CPU cache.
             if self.schedule.visits[domain].needs_refill(now) {
                 let slots = self.schedule.visits[domain].refill(now);
                 self.entries.prefetch_slots(&slots, EntryHead::prefetch);
@@ -359,6 +375,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             if time > self.visit_limit()[domain] {
                 return None;
             }
+            // The visit is stale unless its time is still the entry's due time.
             let entry = self.entries.get(slot);
             if entry.is_some_and(|(_, entry)| entry.head.scheduled.due[domain] == time) {
                 return Some(slot);
@@ -398,6 +415,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             })?;
             return Ok(true);
         }
+        // Move the reorder buffer's next due elements to `upcoming`.
         self.release_due_elements();
         // Event-time work comes before processing-time work.
         for domain in [TimeDomain::Event, TimeDomain::Clock] {
@@ -413,6 +431,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             }
             return Ok(true);
         }
+        // This flag is set when the input ends, and all entries must then expire.
         if self.must_close_entries {
             self.must_close_entries = false;
             self.closing = self.entries.slots().rev().collect();
@@ -430,6 +449,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         if self.entries.has_cold() && self.thaw_due(now)? {
             return Ok(true);
         }
+        // When the input ended, time advanced only to the greatest event time of any element. The
+        // timers up to that time have now fired, so time can advance to its end.
         if self.is_firing_last_timers {
             self.is_firing_last_timers = false;
             self.advance(Timestamp::MAX)?;
@@ -463,6 +484,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             .map(|(&(micros, ..), _)| due_time_of(micros));
         let next_timer = event_timer.map_or(Timestamp::MAX, |(_, time)| time);
 
+        // `is_loaded` is whether the lookup table has been loaded.
         let has_waited = self.spec.waits_for_lookup_side && self.is_loaded;
         // The first queued element goes first if its lookup table is loaded, or if it is due no
         // later than the next timer and the end of the time to live.

@@ -9,7 +9,7 @@
 //! next ones to be processed. The *horizon* is the watermark minus the allowed lateness. An element
 //! that waits for the watermark is *due* once the horizon has passed its event time.
 //!
-//! Keys are looked up some hundreds at a time, so that their cache misses overlap.
+//! Keys are looked up `LOOK_AHEAD` (a few hundred) at a time, so that their cache misses overlap.
 
 use std::borrow::Cow;
 
@@ -31,6 +31,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Moves some of the elements before the next control message (such as a watermark) from the
     /// input to the reorder buffer or to the upcoming elements.
     pub(super) fn read_elements(&mut self) -> Result<()> {
+        // `run` is the range of the batch's rows before the next control message.
         for row in self.input.run().take(LOOK_AHEAD) {
             let Some(element) = self.input.values.next() else {
                 break;
@@ -38,6 +39,9 @@ impl<L: KeyedFn> KeyedOperator<L> {
             let columns = &self.input.columns;
             let time = columns.time(row);
             let is_retraction = columns.is_retraction(row);
+            // `window_fn` is `None` if the step has only the global window. The `windows` column is
+            // filled if an earlier step has assigned windows. Otherwise they are assigned here,
+            // into the scratch list `assigned`.
             let last_window = match (&self.window_fn, columns.windows.get(row)) {
                 (None, _) => Some(Interval::GLOBAL),
                 (_, Some(&window)) => Some(window),
@@ -64,6 +68,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
                 break;
             }
         }
+        // The buffer cannot spill to disk, but queues can. So the buffer is emptied into the queues
+        // if memory is short, or if some entries are already on disk (*cold*).
         if let Some(buffer) = &mut self.reorder_buffer
             && (buffer.is_over_budget() || self.entries.has_cold())
         {
@@ -82,6 +88,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         time: Timestamp,
         is_retraction: bool,
     ) -> Result<()> {
+        // With `Order::Arrival`, lateness depends on the element's window alone. With the other
+        // orders, it also depends on the element's own event time.
         let has_expired = window.end <= self.horizon && window != Interval::GLOBAL;
         if has_expired || (self.spec.order != Order::Arrival && time < self.horizon) {
             return self.handle_too_late(element, window, time, is_retraction);
@@ -90,6 +98,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             Order::Arrival => window.end <= self.watermark && window != Interval::GLOBAL,
             Order::ArrivalWithinLateness | Order::EventTime => time < self.watermark,
         };
+        // `counts_late` is false for an input whose late elements an earlier step has counted.
         if is_late && self.counts_late[self.input_number] {
             self.counters.late.add(1);
         }
@@ -112,7 +121,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         Ok(())
     }
 
-    /// Applies the current input's too-late policy to an element.
+    /// Applies the current input's too-late policy to an element, which drops the element, fails
+    /// the job, or sends the element to a separate output.
     #[cold]
     fn handle_too_late(
         &mut self,
@@ -160,6 +170,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
     /// Adds an element to the queue of its entry, and keeps the state within the memory budget.
     #[inline(never)]
     fn enqueue_now(&mut self, lookup: Lookup, element: ElementOf<L>) -> Result<()> {
+        // `lookup` is the result of an earlier search for the key. `find_again` checks that result,
+        // because entries may have been added or removed since.
         let slot = match self.entries.table.find_again(lookup, &element.key) {
             Some(slot) => slot,
             None => self.admit(lookup, element.key)?.0,
@@ -200,6 +212,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
     #[inline(always)]
     fn admit(&mut self, lookup: Lookup, key: (L::Key, Interval)) -> Result<(Slot, bool)> {
         let (slot, cold_info) = self.entries.admit(lookup, key)?;
+        // An entry from disk comes with its due times and its watermark hold.
         if let Some(cold_info) = cold_info {
             self.restore_schedule(slot, cold_info);
         }
@@ -226,6 +239,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
                     .get(slot)
                     .is_some_and(|(_, entry)| !entry.queue.is_empty())
         } else {
+            // `is_loaded` is false only while a lookup table is loading.
             self.spec.order == Order::EventTime || (element.is_from_first_input && !self.is_loaded)
         };
         if must_wait {
@@ -237,6 +251,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             );
             return Ok(());
         }
+        // `deliver` calls the keyed function, which may take `spare_key` instead of cloning the
+        // key.
         self.deliver(
             slot,
             spare_key,

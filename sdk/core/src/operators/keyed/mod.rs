@@ -6,9 +6,10 @@
 //! operator does the work that they share: routing, ordering by event time, too-late elements,
 //! timers, watermark holds, state expiry, limiting the output of one call, and checkpoints.
 //!
-//! A *grouping* is a step that groups or combines by key and window. An element is *too late* if it
-//! arrives after the allowed lateness has passed. A *router* is the operator on the sending side of
-//! a shuffle.
+//! A *grouping* is a step that groups or combines by key and window. A *step* is one transform of
+//! the pipeline, and runs as several parallel *instances*. An element is *too late* if it arrives
+//! after the allowed lateness has passed. A *router* is the operator on the sending side of a
+//! shuffle.
 
 mod call;
 mod checkpointing;
@@ -95,7 +96,9 @@ pub(crate) struct KeyedContext<'a, L: KeyedFn> {
 
 /// The router that sends each element to the instance that owns its key.
 pub(crate) struct KeyRouter<K, V> {
+    /// The number of instances after the shuffle.
     receivers: usize,
+    /// The collector of statistics on how late the input is, for the job's status report.
     lateness_tracker: Option<LatenessTracker>,
     elements: PhantomData<fn(K, V)>,
 }
@@ -105,6 +108,7 @@ impl<K: Key, V: Element> Operator for KeyRouter<K, V> {
         if let Some(tracker) = &mut self.lateness_tracker {
             tracker.observe(&batch.columns);
         }
+        // `scatter` divides the batch among the receivers by key group.
         scatter(batch.typed::<(K, V)>()?, |(key, _)| key, self.receivers, cx)?;
         Ok(Flow::Ready)
     }
@@ -117,13 +121,17 @@ impl<K: Key, V: Element> Operator for KeyRouter<K, V> {
 }
 
 impl<K: Key, V: Element> KeyRouter<K, V> {
-    /// Returns the router factory for a keyed step with this `spec`. Pass `None` for a step at
-    /// which no element can be late.
+    /// Returns the router factory for a keyed step with the properties `spec`. Pass `None` for a
+    /// step at which no element can be late.
     pub(crate) fn factory(spec: Option<KeyedSpec>) -> OperatorFactory {
+        // No element can be late at a step that takes elements in arrival order and ignores their
+        // windows.
         let spec_with_lateness =
             spec.filter(|spec| spec.order != Order::Arrival || !spec.ignores_windows);
         Arc::new(move |setup| {
             let lateness_tracker = spec_with_lateness.and_then(|spec| {
+                // In arrival order, lateness is measured from the end of an element's window.
+                // Otherwise it is measured from the element's own event time.
                 let by_window = spec.order == Order::Arrival;
                 LatenessTracker::new(setup, by_window)
             });
@@ -143,7 +151,8 @@ pub(crate) type TooLateOutput<L> = PCollection<Pane<(<L as KeyedFn>::Key, <L as 
 /// `keeps_too_late`, which is indexed by input number, is set for any input.
 ///
 /// `form` is a text that identifies the transform and is stored in checkpoints, so that a restore
-/// can reject the state of a different transform.
+/// can reject the state of a different transform. Each `Port` in `inputs` identifies one output of
+/// an earlier step.
 #[track_caller]
 pub(crate) fn add<L: KeyedFn>(
     pipeline: &Pipeline,
@@ -188,6 +197,8 @@ pub(crate) fn add<L: KeyedFn>(
         "by arrival"
     };
     let settings = vec![("transform", form), ("order", order.into())];
+    // The inspector lets status reports show the step's keys. A restore compares `StateInfo` with
+    // the checkpoint's, to reject state that does not fit the step.
     builder.steps[step].key_inspector = Some(KeyInspector::of_keys::<L::Key, L::Input>());
     builder.steps[step].state = Some(StateInfo {
         kind: "keyed",
@@ -211,6 +222,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         spec: KeyedSpec,
         keyed_fn: L,
     ) -> PCollection<L::Output> {
+        // `too_late` is set if the user has called `with_too_late`. It is a channel on which this
+        // step must send the port of its too-late output.
         let keeps_too_late = [self.too_late.is_some(), false];
         let (output, too_late_output) = add(
             &self.pipeline,

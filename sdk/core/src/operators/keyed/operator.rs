@@ -1,6 +1,6 @@
 //! The keyed operator, which runs a function with state and timers for each key (a *keyed
 //! function*). It processes elements and control messages, such as watermarks, in order, and does a
-//! bounded amount of work in each call.
+//! limited amount of work in each call.
 //!
 //! Output 0 carries the results, and output 1 carries the too-late elements, which arrived after
 //! the allowed lateness. Progress messages (the output watermark, processing time and idleness) are
@@ -52,7 +52,7 @@ pub(super) type KeyedElement<L> = (<L as KeyedFn>::Key, <L as KeyedFn>::Input);
 pub(super) enum ClockKind {
     /// Processing time is the wall clock.
     Wall,
-    /// Processing time comes from control messages in the input.
+    /// The source supplies processing time, which arrives in control messages.
     Recorded,
     /// The input is bounded. Processing time is the wall clock, but processing-time timers fire
     /// only at the end of the input.
@@ -72,8 +72,10 @@ pub(super) struct UnfinishedCall<R> {
 /// The operator that runs one keyed function. Its calls to the function are in `dispatch`.
 pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) keyed_fn: Arc<L>,
+    /// The step's fixed properties, such as the order in which its function gets elements.
     pub(super) spec: KeyedSpec,
     pub(super) entries: Entries<L::Key, EntryOf<L>>,
+    /// The time of each entry's next visit, and the entries' watermark holds.
     pub(super) schedule: Schedule,
     pub(super) unfinished: Option<UnfinishedCall<L::Continuation>>,
     /// The elements that wait for the watermark, if the step uses a reorder buffer.
@@ -105,13 +107,14 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     /// The processing time.
     pub(super) clock: Timestamp,
     pub(super) clock_kind: ClockKind,
-    /// Whether the lookup table on input 1 has been loaded. Always true for a step that does not
-    /// wait for a table.
+    /// Whether the lookup table on input 1 (the second input) has been loaded. Always true for a
+    /// step that does not wait for a table.
     pub(super) is_loaded: bool,
     /// Whether the current input batch completes the loading of the table.
     is_loading_done: bool,
     /// The merger of the inputs' watermarks.
     merger: WatermarkMerger,
+    /// The progress messages that have been emitted, and those that are still to be passed on.
     pub(super) progress: OutputProgress,
 
     /// The unread rest of the current input batch.
@@ -122,10 +125,12 @@ pub(super) struct KeyedOperator<L: KeyedFn> {
     pub(super) window_fn: Option<Arc<dyn WindowFn>>,
     /// Scratch space for the windows of one element.
     pub(super) assigned: Vec<Interval>,
-    /// The too-late policy, by input number. `None` sends too-late elements to output 1.
+    /// What happens to a too-late element (it is dropped, or fails the job), by input number.
+    /// `None` sends too-late elements to output 1.
     pub(super) policies: [Option<TooLate>; 2],
     pub(super) output: Batch<L::Output>,
     pub(super) too_late: TooLateHandler<KeyedElement<L>>,
+    /// The runner's settings, such as the batch size.
     pub(super) tuning: Tuning,
     pub(super) counters: Arc<Counters>,
     /// Whether this step adds late elements to its counter, by input number. It does not count the
@@ -140,6 +145,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
         spec: KeyedSpec,
         keeps_too_late: [bool; 2],
     ) -> Self {
+        // `input` has the properties of all the step's inputs combined, and `input_infos` has those
+        // of each input.
         let input = setup.input;
         let strategy = &input.strategy;
         let mut merger = WatermarkMerger::new(setup.input_infos.len(), input.idle_after);
@@ -147,6 +154,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
         if setup.input_infos.len() > 1 {
             merger.ignore_clock(1);
         }
+        // A step with a lookup table does not wait for that table's watermark.
         if spec.waits_for_lookup_side {
             merger.ignore_watermark(1);
         }
@@ -163,6 +171,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             entries: Entries::new(StoreConfig::of(&setup.instance.attempt, ENTRIES_TABLE)),
             schedule: Schedule::default(),
             unfinished: None,
+            // `checked` is set by the `direct` runner, which is for tests and uses no optimisation.
             reorder_buffer: (spec.order == Order::EventTime && !setup.instance.tuning.checked)
                 .then(|| ReorderBuffer::new(&setup.instance.attempt.budget)),
             upcoming: VecDeque::new(),
@@ -220,8 +229,8 @@ impl<L: KeyedFn> KeyedOperator<L> {
             // A lookup table's entries are never closed.
             self.must_close_entries = !self.spec.waits_for_lookup_side;
             // After the input has ended, a timer of user code may set another timer only while its
-            // key has elements left to process. The buffered elements therefore move to the queues
-            // of their entries, where that can be checked.
+            // key has elements left to process. The elements of the reorder buffer therefore move
+            // to their own entries, so that each entry shows whether it has any left.
             if self.spec.has_user_timers {
                 self.empty_reorder_buffer()?;
             }
@@ -287,6 +296,7 @@ impl<L: KeyedFn> KeyedOperator<L> {
             .reorder_buffer
             .as_ref()
             .is_some_and(|buffer| buffer.next_due().is_some());
+        // The output must not become idle while anything here waits for a later watermark.
         let holds = held != Timestamp::MAX
             || is_reordering
             || !self.upcoming.is_empty()
@@ -366,6 +376,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
             {
                 Some(ControlMessage::Watermark(watermark)) => self.take_watermark(watermark)?,
                 Some(message @ ControlMessage::GreatestTime(time)) => {
+                    // A time more than a year ahead of the wall clock is ignored.
                     if time < crate::model::batch::greatest_time_limit(cx.now) {
                         self.greatest_time = self.greatest_time.max(time);
                     }
@@ -374,6 +385,8 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                 Some(ControlMessage::Clock(clock)) if self.clock_kind == ClockKind::Recorded => {
                     self.clock = self.clock.max(clock)
                 }
+                // The next event of a test's scripted input begins. The output so far is emitted
+                // first, so that the test can tell which event caused it.
                 step @ Some(ControlMessage::Step(number)) => {
                     self.too_late.script_step = number as usize;
                     self.emit(step, cx);
@@ -385,6 +398,8 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
                     self.is_loaded = true;
                 }
                 None => {
+                    // The input batch is done. If elements have long been waiting for the lookup
+                    // table, `explain_wait` tells the user.
                     let waits = !self.is_loaded && self.schedule.holds.earliest() != Timestamp::MAX;
                     let reason = "elements wait for its table, whose sources have neither ended nor caught up";
                     self.progress.explain_wait(waits.then_some(reason), cx);
@@ -417,6 +432,7 @@ impl<L: KeyedFn> Operator for KeyedOperator<L> {
         };
         let held = self.schedule.holds.earliest();
         if self.is_loaded {
+            // `next` is the input watermark at which the next work is due.
             status.next = self
                 .next_event_time_work()
                 .map(|time| time.plus(timer_delay));

@@ -33,7 +33,8 @@ pub(super) struct WindowedElement<K, V> {
     pub(super) is_from_first_input: bool,
 }
 
-/// The record of an element that waits. The derived order breaks ties between equal times.
+/// A small stand-in for an element that waits, which is sorted in place of the element. The derived
+/// order breaks ties between equal times.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Waiting {
     /// The number of elements that were added before this one. The highest bit is set for the first
@@ -45,13 +46,13 @@ struct Waiting {
 
 /// The elements that wait for the watermark.
 pub(super) struct ReorderBuffer<K, V> {
-    /// The elements. Each stays in its place until it is released, and only its `Waiting` record
+    /// The elements. Each stays in its place until it is released, and only its `Waiting` stand-in
     /// moves.
     elements: Vec<Option<WindowedElement<K, V>>>,
     /// The positions in `elements` that hold nothing.
     free: Vec<usize>,
-    /// A timing wheel with a record for each element, set for the watermark at which the element is
-    /// due.
+    /// A timing wheel with a `Waiting` for each element, set for the watermark at which the element
+    /// is due.
     wheel: Timers<Waiting>,
     /// A watermark before which no element is due, or `None` if the buffer is empty.
     next_due: Option<Timestamp>,
@@ -59,8 +60,9 @@ pub(super) struct ReorderBuffer<K, V> {
     added: usize,
     /// A moving average of the bytes that an element takes.
     element_bytes: usize,
+    /// The meter that charges the buffer's size to the job's memory budget.
     meter: MemoryMeter,
-    /// Scratch space for the records that are being sorted.
+    /// Scratch space for the `Waiting`s that are being sorted.
     due: Vec<(Timestamp, Waiting)>,
 }
 
@@ -83,6 +85,7 @@ impl<K: Serialize, V: Serialize> ReorderBuffer<K, V> {
     #[inline]
     pub(super) fn push(&mut self, due: Timestamp, element: WindowedElement<K, V>) {
         if self.added.is_multiple_of(SAMPLING_INTERVAL) {
+            // `weight` estimates a value's size in bytes.
             let bytes = size_of_val(&element)
                 + size_of::<(Timestamp, Waiting)>()
                 + weight(&element.key.0)
@@ -145,6 +148,7 @@ impl<K: Serialize, V: Serialize> ReorderBuffer<K, V> {
         }
         self.next_due = self.wheel.lower_bound();
         if self.next_due.is_none() {
+            // The buffer is empty. The wheel's time is reset, so that it accepts any due time.
             self.wheel.restart();
             self.elements = Vec::new();
             self.free = Vec::new();

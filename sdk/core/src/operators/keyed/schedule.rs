@@ -5,8 +5,9 @@
 //! time), and its watermark hold. `Timestamp::MAX` means none. Despite its name, the type is used
 //! for entries in memory as well as for *cold* entries, which have been evicted to disk.
 //!
-//! A *visit* handles an entry's queued element, timer or expiry that is due. A *slot* is an entry's
-//! index in the state table.
+//! A *visit* does the work that is due for an entry: it processes an element that has waited for
+//! the watermark, fires a timer, or expires the state. A *slot* is an entry's index in the state
+//! table.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -22,10 +23,11 @@ use crate::time::{Timestamp, least};
 /// which are stored row by row.
 #[derive(Serialize, Deserialize)]
 pub(super) struct EntryHead<S> {
-    /// The keyed function's state.
+    /// The state of the function that the operator runs.
     pub(super) state: Option<S>,
     pub(super) timers: TimerList,
-    /// The last sequence number given out for this entry.
+    /// The last sequence number given out for this entry. The numbers record the order in which the
+    /// entry's elements arrived.
     pub(super) sequence: u64,
     /// The greatest event time of any element and the processing time of the last element, indexed
     /// by time domain. The state's time to live counts from these.
@@ -213,6 +215,7 @@ impl Visits {
 pub(super) struct Schedule {
     /// The visits, indexed by time domain.
     pub(super) visits: [Visits; 2],
+    /// The times at which entries hold the output watermark.
     pub(super) holds: Holds,
 }
 

@@ -106,6 +106,7 @@ impl<T: Element> Operator for AtMostOnceSink<T> {
         let shared = Arc::clone(&self.shared);
         let held = std::mem::take(&mut self.held);
         let is_finished = self.is_finished;
+        // The wrapped operator gets a snapshot of its own, which is never stored.
         let mut commit_snapshot = Snapshot::new(snapshot.barrier, snapshot.now);
         self.size = 0;
         // On a cluster, this checkpoint may never complete, and its callback then never runs. So on

@@ -9,7 +9,9 @@
 //! the sink *commits* the output, which makes it visible. Without the exactly-once guarantee, an
 //! *early commit* runs all three phases without waiting for a checkpoint. An `Epoch` holds the
 //! committables of one checkpoint. An *attempt* is one run of the job, from a start or restore.
-//! *List-state items* are the state that a writer stores in a checkpoint.
+//! *List-state items* are the state that a writer stores in a checkpoint, such as its unfinished
+//! files. A checkpoint's `Barrier` has its number (`id`), whether writers must finish their open
+//! files (`closes`), and whether the job `stops` after it.
 
 mod at_most_once;
 
@@ -80,6 +82,7 @@ impl<T: Element> SinkOperator<T> {
                 write_now(rejects)
             }));
         }
+        // An attempt's checkpoints are numbered from the attempt's own number plus one.
         let next_checkpoint = attempt.number + 1;
         Self {
             sink,

@@ -4,8 +4,8 @@
 //! A job that is asked to stop first processes the batches in flight, but gives up when no batch
 //! has moved between steps for the time set by `--stop-timeout`. With a slow step, one large batch
 //! can take longer than that timeout, and the job would lose the elements in flight if their source
-//! cannot be read again. So such a source starts with small batches, which grow only while the
-//! later steps keep up.
+//! cannot go back to read them again, as a channel cannot. So such a source starts with small
+//! batches, which grow only while the later steps keep up.
 //!
 //! A batch is *full* when it has reached the current size. The measure is a full batch's *delay*:
 //! the wall-clock time from emitting the batch to the source's next read. Backpressure from any

@@ -1,7 +1,8 @@
-//! Discovers the splits that a stream gains while it is being read.
+//! Discovers the splits that an unbounded source gains while it is being read.
 //!
 //! A *split* is a part of the input that one reader reads, such as a Kafka partition. `S` is the
-//! source's description of a split. A `due` time of `Timestamp::MIN` means at once.
+//! source's description of the unread `rest` of a split. A `Position` is such a description, with
+//! whether the split has ended. A `due` time of `Timestamp::MIN` means at once.
 
 use std::time::Duration;
 

@@ -52,7 +52,7 @@ pub(super) struct SplitIdleness {
     has_caught_up: bool,
     silence: Option<Silence>,
     pub(super) is_idle: bool,
-    /// The reader's wait, if the last read ended with one.
+    /// The details of the reader's wait, if its last read said that it must wait for input.
     pub(super) wait: Option<ReaderWait>,
 }
 
@@ -63,6 +63,8 @@ impl SplitIdleness {
             Some(wait) if !has_input => wait.since,
             _ => now,
         };
+        // A `Pending` reader has read all available input. A `Fetching` reader knows of more input,
+        // but cannot produce it yet.
         self.wait = match read {
             Read::Pending | Read::PendingUntil(_) => Some(ReaderWait {
                 since,
@@ -97,6 +99,8 @@ impl SplitIdleness {
         now: Timestamp,
         control_messages: &mut Vec<ControlMessage>,
     ) -> Option<Timestamp> {
+        // `idle_after` is the source's idle timeout, and `connected` is the time by which the
+        // reader is assumed to have connected.
         let connected = *self.opened.get_or_insert(now) + info.idle_after.unwrap_or(CONNECT_TIME);
         let caught_up_at = self
             .first_input

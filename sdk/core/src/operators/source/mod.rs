@@ -11,9 +11,10 @@
 //!
 //! A *drain* ends the input and finishes the job for good. A *stop* takes a last checkpoint from
 //! which the job can resume. *Control messages*, such as watermarks, travel between the elements of
-//! a *batch*, the group of elements that is emitted as a unit. A *stream* is an unbounded input. A
-//! split is *idle* once it has had no input for the source's idle timeout, and then stops holding
-//! the watermark back.
+//! a *batch*, the group of elements that is emitted as a unit. A *stream* is a source that is not
+//! `bounded`: an unbounded input, or a finite one that is read in order with a watermark (a
+//! replay). A split is *idle* once it has had no input for the source's idle timeout, and then
+//! stops holding the watermark back.
 
 mod batch_sizer;
 mod discovery;
@@ -50,8 +51,8 @@ struct OpenSplit<S: Source> {
 pub(super) struct SourceOperator<S: Source> {
     source: Arc<S>,
     info: SourceInfo,
-    /// This instance's share of the splits. The position of an open split is updated only at a
-    /// snapshot.
+    /// This instance's share of the splits. A split's `rest` describes its unread part. While the
+    /// split is open, `rest` is updated only at a snapshot.
     splits: Vec<Split<S::Split>>,
     /// The indexes of the splits that have yet to be opened.
     unopened: VecDeque<usize>,
@@ -81,7 +82,7 @@ pub(super) struct SourceOperator<S: Source> {
     /// The earliest wall-clock time at which a waiting reader must be called again.
     wake_at: Option<Timestamp>,
     /// The status that a split gets when its reader ends. It is `Done` normally, `Drained` during a
-    /// drain, and `Open` during a stop.
+    /// drain, and `Open` during a stop, so that the resumed job reads on.
     status_on_close: SplitStatus,
     /// Whether the readers have been told to wind down.
     is_winding_down: bool,
@@ -135,6 +136,7 @@ impl<S: Source> SourceOperator<S> {
             .step_by(self.instance.count)
             .cloned()
             .collect();
+        // A source that `grows` can gain splits while it is being read.
         self.discovery =
             (self.info.grows && self.instance.index == 0).then(|| SplitDiscovery::new(all));
         self.unopened = (0..self.splits.len())
@@ -207,6 +209,7 @@ impl<S: Source> SourceOperator<S> {
     /// readers have already fetched must then go into the last checkpoint.
     fn must_drain_for_stop(&self) -> bool {
         let attempt = &self.instance.attempt;
+        // The attempt is this run of the job, and `is_durable` is whether it stores checkpoints.
         self.info.cannot_replay(attempt.is_durable) && attempt.is_stopping()
     }
 
@@ -227,7 +230,8 @@ impl<S: Source> SourceOperator<S> {
     }
 
     /// Returns the size of the batch, for comparison with the batch size. Control messages and
-    /// rejects count too, because they also take memory.
+    /// rejects also take memory, so the size is the greatest of three numbers: the elements, the
+    /// rejects, and a quarter of the control messages.
     fn filled(&self) -> usize {
         let rejects = self.rejects.as_ref().map_or(0, Vec::len);
         self.batch
@@ -315,6 +319,7 @@ impl<S: Source> Operator for SourceOperator<S> {
         } else if self.must_drain_for_stop() {
             self.wind_down(SplitStatus::Open)?;
         }
+        // `fill` reads into the batch, and returns whether every reader is waiting for input.
         let waiting = self.fill(cx)?;
         if let Some(watermark) = self.merger.tick(cx.now) {
             self.batch.push_control_message(watermark);
@@ -332,6 +337,8 @@ impl<S: Source> Operator for SourceOperator<S> {
         let ended = self.readers.is_empty()
             && self.unopened.is_empty()
             && self.status_on_close != SplitStatus::Open;
+        // A blank batch has neither elements nor control messages. `linger` is how long a batch
+        // that is not full waits for more input.
         if self.filled() > 0 || !self.batch.is_blank() {
             self.emit_at
                 .get_or_insert(cx.now + self.instance.tuning.linger);
@@ -342,6 +349,8 @@ impl<S: Source> Operator for SourceOperator<S> {
         {
             self.emit_batch(ended, cx);
         }
+        // A source can be set to stop the job once it has read all available input. `has_read_all`
+        // tells the runner that this instance has reached that point, or its end.
         if ended || (self.info.stops_when_caught_up && waiting && self.is_caught_up()) {
             self.instance.counters.has_read_all.store(true, SeqCst);
         }
@@ -387,6 +396,7 @@ impl<S: Source> Operator for SourceOperator<S> {
                 is_idle: idleness.is_idle,
             }
         });
+        // `lead` is the watermark of the split that is furthest ahead.
         status.lead = self.readers.iter().map(watermark).max();
         // An idle instance does not hold later steps back if there are other instances.
         let is_left_out = self.merger.is_idle() && self.instance.count > 1;
@@ -398,7 +408,8 @@ impl<S: Source> Operator for SourceOperator<S> {
     }
 
     fn flush(&mut self, barrier: Barrier, cx: &mut Context<'_>) -> Result<Flow> {
-        // Usually the readers only need to reach positions that a checkpoint can store.
+        // Usually the readers only need to reach positions that a checkpoint can store, which
+        // `reach_pause` ensures. `closes` is set on the barrier of a stop or a savepoint.
         if !(self.must_drain_for_stop() && barrier.closes) {
             let flow = self.reach_pause(cx)?;
             self.emit_batch(false, cx);
@@ -416,7 +427,8 @@ impl<S: Source> Operator for SourceOperator<S> {
         for open in &self.readers {
             self.splits[open.index].rest = open.reader.rest();
         }
-        // `is_durable` is whether the job stores its checkpoints.
+        // If the job stores its checkpoints, each split is stored with its progress. A restore
+        // gives every instance the splits of all instances.
         if self.instance.attempt.is_durable {
             for (index, split) in self.splits.iter_mut().enumerate() {
                 split.clock = self.merger.clock_of(index).unwrap_or(split.clock);

@@ -6,6 +6,13 @@
 //! a batch's elements, such as a watermark or a change of idleness. A split is *silent* while it
 //! has no input. A split that is silent for the source's idle timeout becomes *idle*, and stops
 //! holding the watermark back. A batch is *full* when it has reached the batch size.
+//!
+//! The operator's `merger` combines the splits' watermarks, `discovery` searches for new splits,
+//! and `wake_at` is the wall-clock time at which to call a waiting reader again. A read returns
+//! `Pending` if the reader has read all available input, and `Fetching` if more input exists but is
+//! not ready. `status_on_close` is the status that a split gets when its reader ends: `Done`
+//! normally, `Drained` if the job is told to finish for good, and `Open` if the job stops in order
+//! to resume.
 
 use std::time::Duration;
 
@@ -32,6 +39,7 @@ impl<S: Source> SourceOperator<S> {
         let split = *index;
         let first_row = self.batch.values.len();
         let first_message = self.batch.columns.control_messages.len();
+        // The `Chunk` is the reader's handle for adding elements and control messages to the batch.
         let read = reader.read(&mut Chunk {
             batch: &mut self.batch,
             rejects: self.rejects.as_mut(),
@@ -45,7 +53,8 @@ impl<S: Source> SourceOperator<S> {
         })?;
         // An application that feeds the job through a channel may close that channel just after it
         // has asked the job to stop. The split is then not marked as ended, so that the job can be
-        // resumed.
+        // resumed. `must_drain_for_stop` is whether the job is stopping and the source cannot be
+        // read again.
         let is_stop = read == Read::Done && self.must_drain_for_stop();
         let expected_times = if self.info.timed {
             self.batch.values.len()
@@ -63,6 +72,8 @@ impl<S: Source> SourceOperator<S> {
         // instance's splits.
         let mut control_messages = self.batch.columns.control_messages.split_off(first_message);
         if self.info.bounded {
+            // A bounded source reports no progress before its end. Only the messages that separate
+            // the events of a test's scripted input are kept.
             control_messages.retain(|(_, message)| matches!(message, ControlMessage::Step(_)));
         } else {
             let is_waiting = matches!(read, Read::Pending | Read::PendingUntil(_));
@@ -204,7 +215,8 @@ impl<S: Source> SourceOperator<S> {
                     // optimisations.
                     if reads == MAX_READS_PER_CALL && !self.instance.tuning.checked {
                         // The batch is not emitted for a little longer, so that a reader that
-                        // produces one element for each call can still fill it.
+                        // produces one element for each call can still fill it. `linger` is the
+                        // usual wait of a batch that is not full.
                         self.emit_at.get_or_insert(
                             cx.now + self.instance.tuning.linger.max(Duration::from_millis(1)),
                         );

@@ -3,7 +3,8 @@
 //!
 //! A *split* is a part of the input that one reader reads, such as a Kafka partition or a range of
 //! a file. An *instance* is one parallel copy of the source's operator. A *list-state item* is a
-//! value that a checkpoint stores for a step and not for a key.
+//! value that a checkpoint stores for a step and not for a key, as in Flink's union list state. A
+//! `SplitRequest` holds the parameters for dividing the input, such as the parallelism.
 
 use std::sync::Arc;
 
@@ -79,6 +80,8 @@ impl<S> Split<S> {
 }
 
 /// Returns `request` with `ordered` set only if this source's splits are read one after another.
+/// They are if the source is bounded and a later step needs its order, or if the source itself
+/// requires it (`sequential`).
 fn with_ordering(source: &impl Source, request: SplitRequest) -> SplitRequest {
     let info = source.info();
     SplitRequest {
@@ -88,6 +91,7 @@ fn with_ordering(source: &impl Source, request: SplitRequest) -> SplitRequest {
 }
 
 impl<S: Source> AnySource for S {
+    /// Returns the number of instances, and the factory of their operators.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)> {
         let request = with_ordering(&*self, request);
         let splits = self.splits(request)?.into_iter().enumerate();
@@ -111,6 +115,8 @@ impl<S: Source> AnySource for S {
         ))
     }
 
+    /// Returns the initial splits as list-state items. `Encoded::checked` verifies that each item
+    /// can be decoded again.
     fn begin(&self, request: SplitRequest) -> Result<Vec<Encoded>> {
         let splits = self
             .splits(with_ordering(self, request))?
@@ -121,6 +127,7 @@ impl<S: Source> AnySource for S {
             .collect()
     }
 
+    /// Updates a checkpoint's splits to match the input as it is now.
     fn update(&self, items: &[Encoded], request: SplitRequest) -> Result<Vec<Encoded>> {
         let mut splits = Encoded::decode_all::<Split<S::Split>>(items)?;
         splits.sort_by_cached_key(|split| split.number);
@@ -130,6 +137,7 @@ impl<S: Source> AnySource for S {
         if positions.len() > splits.len()
             && splits.iter().all(|split| split.status != SplitStatus::Open)
         {
+            // This is a validation error, with its code and its cause.
             return Err(Error::refused(
                 "input_changed",
                 "its input has grown since it was read to its end",

@@ -67,8 +67,8 @@ impl GracePeriods {
 
     /// Records that a watermark rises now, and returns whether that rise ends an outage. It does if
     /// no sender's watermark has risen for a quarter of the idle timeout. The threshold is less
-    /// than the timeout because a sender that already had no input before the outage can become
-    /// idle during a shorter outage.
+    /// than the whole timeout because even a short outage can make a sender idle, if that sender's
+    /// input had already paused before the outage began.
     #[inline]
     pub(super) fn ends_outage(&mut self) -> bool {
         let last_rise = self.last_rise;

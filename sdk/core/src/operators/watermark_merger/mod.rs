@@ -1,12 +1,13 @@
 //! Merges the watermarks and other progress of several senders into the progress of one input.
 //!
-//! A *sender* is an upstream instance, an input of a step, or a split of a source. Progress arrives
-//! as *control messages*, each paired with the row of the batch that it precedes. `Clock` advances
-//! processing time. `Step` begins the next event of a test's scripted input (a *test-script step*).
-//! `Idle` says that the sender has had no input for its source's idle timeout, or that it has input
-//! again. `CaughtUp` says that all initial input has been emitted. `GreatestTime` reports the
-//! greatest event time so far. `Settled` says that each of the sender's retractions (elements that
-//! cancel earlier ones) has been followed by its replacement.
+//! A *sender* is an upstream instance, an input of a step, or a split of a source (a part of its
+//! input, such as a Kafka partition). Progress arrives as *control messages*, each paired with the
+//! row of the batch that it precedes. `Clock` advances processing time. `Step` begins the next
+//! event of a test's scripted input (a *test-script step*). `Idle` says that the sender has had no
+//! input for its source's idle timeout, or that it has input again. `CaughtUp` says that all
+//! initial input has been emitted. `GreatestTime` reports the greatest event time so far. `Settled`
+//! says that each of the sender's retractions (elements that cancel earlier ones) has been followed
+//! by its replacement.
 
 mod grace;
 
@@ -200,6 +201,8 @@ impl WatermarkMerger {
         }
         // `moves_on` is whether an active sender makes progress, as opposed to ending.
         let moves_on = activity == Activity::Active && to != Timestamp::MAX;
+        // An *outage* is a time in which no sender's watermark rose. The first rise after an outage
+        // starts a grace period.
         if moves_on
             && self.senders.len() > 1
             && self.grace.as_mut().is_some_and(GracePeriods::ends_outage)
@@ -267,6 +270,8 @@ impl WatermarkMerger {
             None if self.is_idle => self.watermark,
             None => Timestamp::MAX,
         };
+        // During a grace period, a sender that is left out still holds the merged watermark, at the
+        // later of its own watermark and the period's `limit`.
         if let Some((left_out, limit)) =
             left_out.zip(self.grace.as_ref().and_then(GracePeriods::limit))
         {

@@ -147,6 +147,7 @@ impl<K: Key, V: Data, A: Data> Log<K, V, A> {
             let (_, total) = &mut totals[position];
             match entry {
                 LogEntry::Value(value) => combiner.add_owned(total, value),
+                // `append` merges an accumulator whose values arrived later.
                 LogEntry::Partial(partial) => combiner.append(total, partial),
             }
         }

@@ -12,7 +12,9 @@
 //! An *entry* is an element or a *partial aggregate*, which is an accumulator of values that were
 //! combined before the shuffle. The *grouper* is the operator that groups by key and window after
 //! the shuffle, and owns this buffer. The *closing* window is the one whose keys are being taken
-//! out of the buffer. A combiner `shrinks` if its accumulator is smaller than the values in it.
+//! out of the buffer. A combiner `shrinks` if its accumulator is smaller than the values in it. A
+//! batch's `columns` hold each element's event time, and its window if an earlier step has assigned
+//! one.
 
 mod log;
 mod runs;
@@ -70,7 +72,8 @@ pub(super) struct ClosingKeys<'a, K, A> {
 struct WindowEntries<K, V, A> {
     /// The entries in memory: either one log, or [`PARTITIONS`] logs partitioned by key.
     logs: Vec<Log<K, V, A>>,
-    /// The spilled entries, which arrived before those in `logs`.
+    /// The runs of spilled entries, each a range of a temporary file, which arrived before those in
+    /// `logs`.
     runs: Vec<SpillExtent>,
 }
 
@@ -145,6 +148,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     }
 
     pub(super) fn report_status(&self, status: &mut OperatorStatus) {
+        // `next` is the watermark at which the step next has work to do.
         status.next = least(status.next, self.windows.first().map(|window| window.end));
         status.add_state((0, self.bytes));
     }
@@ -165,6 +169,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     /// Takes elements from `input`, up to the next control message (such as a watermark) or the
     /// first element that is not on time.
     pub(super) fn add_elements(&mut self, input: &mut Cursor<(K, V)>, watermark: Timestamp) {
+        // `end` is the row of the next control message. `Cursor::run` has no relation to the sorted
+        // runs on disk.
         let end = input.run().end;
         while input.row() < end {
             let first = input.row();
@@ -221,6 +227,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
         };
         let entry_bytes = bytes.div_ceil(values.len().max(1));
         let mut partials = values.into_iter();
+        // `same` is a stretch of consecutive partial aggregates that have one window.
         for same in columns.windows.chunk_by(Interval::eq) {
             let entries = self.windows.get_or_default(same[0]);
             for Partial(key, partial) in partials.by_ref().take(same.len()) {
@@ -277,6 +284,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> WindowBuffer<K, V, C> {
     /// Combines more keys of the closing window into `ready`, or starts to close the next window
     /// that ends at or before `time`. Returns false if there is nothing left to do.
     fn refill(&mut self, time: Timestamp) -> Result<bool> {
+        // `share` is the memory budget divided equally among the job's tables and buffers. While
+        // runs are merged, a key's values may be spilled again after `spill_threshold` bytes.
         let spill_threshold = MAX_MERGED_BYTES.min(self.meter.share() / 8);
         let next = match &mut self.uncombined {
             Uncombined::Logs(logs) => logs

@@ -24,7 +24,7 @@ type Entry<K, V, A> = (K, Option<V>, Option<A>);
 struct RunReader<K, V, A> {
     /// The remaining entries of the block that was read last.
     block: std::vec::IntoIter<Entry<K, V, A>>,
-    /// The blocks that are still on disk.
+    /// The range of the temporary file that holds the run's unread blocks.
     unread: SpillExtent,
 }
 
@@ -118,6 +118,7 @@ impl<K: Key, V: Data, A: Data> RunMerger<K, V, A> {
                     combiner.add_owned(total, value);
                 }
                 if let Some(partial) = partial {
+                    // `append` merges an accumulator whose values arrived later.
                     combiner.append(total, partial);
                 }
                 if bytes > spill_threshold {

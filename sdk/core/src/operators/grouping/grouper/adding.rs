@@ -7,6 +7,10 @@
 //!
 //! On-time input may first go to the *buffer*, which holds it ungrouped until its window ends, or
 //! to *slices*, which are stretches of event time whose accumulators overlapping windows share.
+//!
+//! `self.windows` holds the state table and evaluates the triggers. Its field `expired` is the time
+//! up to which windows have expired. A `Lookup` is the result of searching for a key ahead of its
+//! use, and `LOOK_AHEAD` is the number of keys that are searched for together.
 
 use std::borrow::Cow;
 
@@ -34,7 +38,9 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let windows = &mut self.windows;
         let mut partials = Cursor::from(batch);
         while partials.values.len() > 0 {
-            // Keys are looked up several at a time, so that their cache misses overlap.
+            // Keys are looked up several at a time, so that their cache misses overlap. The second
+            // argument reads the part of a window's state that is worth prefetching, and slices
+            // have none.
             let keys = partials
                 .values
                 .as_slice()
@@ -49,6 +55,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                     &mut self.lookups,
                 ),
             }
+            // For a partial aggregate, the `windows` column holds its slice. Without overlapping
+            // windows, the slice is the window.
             let targets = self
                 .lookups
                 .iter()
@@ -72,6 +80,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         if let Some(buffer) = &mut self.buffer {
             buffer.add_elements(input, self.windows.now.watermark);
         }
+        // `run` is the range of the batch's rows before the next control message.
         let run = input.run();
         // The buffer stops at the first element that is not on time, and only that one element is
         // added here. The next element may be on time. It must then go to the buffer, so that it
@@ -100,7 +109,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 }
             };
             // The value is cloned into each of its windows but the last, and then moved into the
-            // last.
+            // last. An earlier step may have assigned the window already. Otherwise `tumbling`, if
+            // set, finds it without a call to the window function.
             let last_window = match (input.columns.windows.get(row), &mut self.tumbling) {
                 (Some(&window), _) => Some(window),
                 (None, Some(tumbling)) if tumbling.last_window.contains(time) => {
@@ -145,7 +155,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     }
 
     /// Returns the slot of an element's key, and counts the element if it is late. If the element
-    /// is too late for `window`, applies the too-late policy and returns `None`.
+    /// is too late for `window`, applies the too-late policy and returns `None`. That policy drops
+    /// the element, fails the job, or sends the element to a separate output.
     #[inline(always)]
     fn admit(
         &mut self,
@@ -159,12 +170,13 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             self.handle_too_late(element, window, time, is_retraction)?;
             return Ok(None);
         }
+        // `counts_late` is false if an earlier grouping has already counted the late elements.
         if window.end <= self.windows.now.watermark && self.counts_late {
             self.counters.late.add(1);
         }
-        // The element's own window is open, but it might have merged with a session that has
-        // expired. Unless the too-late policy is to fail the job, the element is kept, and the
-        // `stragglers` counter counts it.
+        // If windows merge, the element's own window is open, but it might have merged with a
+        // session that has expired. Unless the too-late policy is to fail the job, the element is
+        // kept, and the `stragglers` counter counts it.
         if self.merges && time < self.windows.expired {
             if self.policy == Some(TooLate::Fail) {
                 let problem = "may belong to a session that has expired";

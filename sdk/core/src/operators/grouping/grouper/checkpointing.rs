@@ -6,7 +6,8 @@
 //!
 //! The *grouper* is the operator that groups by key and window after the shuffle. *Slices* are
 //! stretches of event time whose accumulators overlapping windows share. A restore distributes
-//! *keyed-state records* by key group, but gives every instance all the *list-state items*.
+//! *keyed-state records* by key group, but gives every instance all the *list-state items*, as with
+//! Flink's union list state.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +25,8 @@ struct SavedProgress {
     /// The processing time, if it comes from the input and not from the wall clock.
     clock: Option<Timestamp>,
     /// Whether this instance must emit the result of a global combine for an empty input, and has
-    /// so far neither emitted that result nor received an element.
+    /// so far neither emitted that result nor received an element. The grouper's `seed` is the key
+    /// of that result, and is `None` otherwise.
     awaits_seed: bool,
 }
 
@@ -36,9 +38,12 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         self.empty_buffer()?;
         let CurrentTimes { watermark, clock } = self.windows.now;
         let id = snapshot.barrier.id;
+        // `checked` is set by the `direct` runner, which is for tests. The writer then decodes
+        // every record again to verify it, and not only a sample.
         let records = RecordWriter::new(&mut snapshot.records, WINDOWS_TABLE, self.tuning.checked);
         // Checkpoints are incremental. `needs_since` is the id of the oldest checkpoint whose
-        // records are still needed.
+        // records are still needed. The batch size sets the least amount of unchanged state that is
+        // rewritten, so that old checkpoints can be dropped.
         snapshot.needs_since =
             self.windows
                 .window_states
@@ -56,6 +61,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             snapshot.floors.push(slices.floor(watermark));
         }
         snapshot.watermark = Some(watermark);
+        // `keep` stores a list-state item, which a restore gets back in `saved.items`.
         snapshot.keep(&SavedProgress {
             clock: (!self.wall_clock).then_some(clock),
             awaits_seed: self.seed.is_some(),
@@ -86,6 +92,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             .unwrap_or(Timestamp::MIN);
 
         let expired = saved.floors.first().copied().unwrap_or(Timestamp::MIN);
+        // `restored` derives the timers and watermark holds from the loaded state.
         self.windows.restored(
             CurrentTimes {
                 watermark: saved.watermark,

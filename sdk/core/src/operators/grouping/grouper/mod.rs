@@ -1,5 +1,5 @@
 //! The grouper, which is the receiving side of the shuffle in a step that groups by key and window.
-//! It processes elements and control messages, such as watermarks, in order, and emits a bounded
+//! It processes elements and control messages, such as watermarks, in order, and emits a limited
 //! amount in each call.
 //!
 //! Output 0 carries the panes, and output 1 carries the elements that arrived after their window
@@ -76,6 +76,7 @@ struct TumblingWindows {
 
 /// The operator that groups by key and window, and emits panes.
 pub(super) struct Grouper<K, V, C: CombineFn<V>> {
+    /// The state table of windows, with their triggers, timers and watermark holds.
     windows: LiveWindows<K, V, C>,
     /// The state of the slicing fast path, if the windows are on a grid and overlap.
     slices: Option<Slices<K, C::Accumulator>>,
@@ -92,7 +93,8 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     /// Whether this step adds late elements to its counter. It does not if they are the late panes
     /// of an upstream grouping, which has already counted the elements that caused them.
     counts_late: bool,
-    /// The policy for too-late elements. `None` sends them to output 1.
+    /// What happens to a too-late element: it is dropped, or fails the job. `None` sends them to
+    /// output 1.
     policy: Option<TooLate>,
     too_late: TooLateHandler<(K, V)>,
     /// Whether the trigger reads processing time, and processing time is the wall clock.
@@ -102,9 +104,11 @@ pub(super) struct Grouper<K, V, C: CombineFn<V>> {
     /// The unread rest of the current input batch.
     input: Cursor<(K, V)>,
     phase: Phase,
+    /// The progress messages that have been emitted, and those that are still to be passed on.
     progress: OutputProgress,
     /// The number of output elements at which the current batch is emitted.
     batch_size: usize,
+    /// The runner's settings, such as the usual batch size.
     tuning: Tuning,
     counters: Arc<Counters>,
     /// Scratch space for the table lookups of the next few keys.
@@ -117,12 +121,16 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
     pub(super) fn new(setup: &OperatorSetup<'_>, combiner: Arc<C>, seed: Option<K>) -> Self {
         let input = setup.input;
         let strategy = super::effective_strategy(setup);
+        // `needs.progress` is whether a later step uses the watermark, so that holds are needed.
         let rules = PaneRules::new(&strategy, setup.needs.progress, input.has_retractions());
         let merges = input.merges();
         let wall_clock = input.wall_clock && rules.trigger.uses_processing_time();
+        // `fast_grid` returns the windows' grid if fast paths apply to them, and `on_time_grid`
+        // also requires that no pane fires before its window ends.
         let buffer = super::on_time_grid(setup)
             .filter(WindowGrid::is_tumbling)
             .map(|grid| WindowBuffer::new(Arc::clone(&combiner), grid, &setup.instance));
+        // The pane machine applies the trigger and the accumulation mode to one key and window.
         let machine = PaneMachine { rules, combiner };
         let merging = merges.then(|| Arc::clone(&strategy.window));
         let attempt = &setup.instance.attempt;
@@ -195,6 +203,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let Some(buffer) = &mut self.buffer else {
             return Ok(());
         };
+        // Every window ends by `Timestamp::MAX`. `totals` holds some of a window's keys, each with
+        // the accumulator of its buffered values.
         while let Some(ClosingKeys { window, totals }) = buffer.next_ended(Timestamp::MAX)? {
             self.windows.add_all_assembled(window, totals)?;
         }
@@ -245,12 +255,14 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
                 };
                 self.windows.add_all_assembled(window, totals.take(room))?;
                 if buffer.should_emit() {
-                    // The batch now counts as full, so it is emitted before more is read.
+                    // The batch now counts as full, so it is emitted before more buffered elements
+                    // are read back from disk.
                     self.batch_size = 0;
                 }
             } else if let Some(slices) = &mut self.slices {
                 let add =
                     |key, window, total: Cow<'_, _>| self.windows.add_assembled(key, window, total);
+                // `thaw_due` loads keys that were evicted to disk and have a window that ended.
                 if !slices.take_next_ended(&*combiner, add)? && !slices.thaw_due()? {
                     break;
                 }
@@ -313,6 +325,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
             Some(ControlMessage::Clock(clock)) if !self.wall_clock => {
                 self.begin_clock_advance(clock)
             }
+            // The next event of a test's scripted input begins. The output so far is emitted first,
+            // so that the test can tell which event caused it.
             step @ Some(ControlMessage::Step(number)) => {
                 self.too_late.script_step = number as usize;
                 self.emit(step, cx);
@@ -354,6 +368,7 @@ impl<K: Key, V: Data, C: CombineFn<V>> Grouper<K, V, C> {
         let control_messages =
             self.progress
                 .control_messages(self.windows.output_watermark(), clock, holds, cx);
+        // `Settled` tells later steps that the firings so far are complete.
         for message in control_messages
             .into_iter()
             .chain([has_elements.then_some(ControlMessage::Settled), step])
