@@ -5,8 +5,8 @@ use std::path::Path;
 
 use crate::time::Timestamp;
 
-/// A file system, either the machine's or the in-memory one with which `testing::simulate` injects
-/// failures.
+/// A file system, either the machine's or the in-memory one with which the test utility
+/// `testing::simulate` injects failures.
 ///
 /// A power cut may undo any write to a file until [`sync`](Self::sync) has returned. It may undo
 /// any creation, renaming or removal until [`sync_folder`](Self::sync_folder) has returned.

@@ -8,9 +8,10 @@
 //! - **Keyed-state records** are changes to keyed state. The records form a log for each key group,
 //!   and a restore replays the log.
 //!
-//! The *application* is the program that submitted the job. A sink's *rejects* (dead letters) are
-//! the records that it cannot write. A *committable* describes output that a sink has staged but
-//! not yet made visible.
+//! A restore gives every parallel instance the list-state items of all instances, as with Flink's
+//! union list state. The *application* is the program that submitted the job. A sink's *rejects*
+//! (dead letters) are the records that it cannot write. A *committable* describes output that a
+//! sink has staged but not yet made visible.
 
 mod disk;
 mod record_buffer;
@@ -75,8 +76,8 @@ pub struct Attempt {
     /// The attempt's number, which is greater than the number of every earlier attempt that used
     /// the same checkpoint directory. The attempt's own checkpoints are numbered from `number + 1`.
     pub number: u64,
-    /// A random number that distinguishes the attempt from attempts that have the same number but
-    /// use another checkpoint directory.
+    /// A random id that distinguishes the attempt from attempts that have the same number but use
+    /// another checkpoint directory.
     pub token: u32,
     /// The id of the checkpoint that the attempt resumes from, or 0 for a fresh start.
     pub restored: u64,
@@ -92,10 +93,10 @@ pub struct Attempt {
     pub disk: Arc<dyn Disk>,
     /// The memory budget that the attempt's steps share, and the storage to which they spill.
     pub budget: Arc<MemoryBudget>,
-    /// The watermarks that instances after a shuffle have reported to instances before the shuffle
-    /// that were idle (had no input) and have become active. Such an instance needs these
-    /// watermarks to tell which elements are on time, before it resumes combining ahead of the
-    /// shuffle.
+    /// The watermarks that the receivers of a shuffle have reported back to its senders. While a
+    /// sender is idle (has no input), its receivers' watermarks can advance without it. When the
+    /// sender has input again, it needs those watermarks to tell which elements are on time,
+    /// because it may combine only on-time elements before the shuffle.
     pub wakeup_replies: Arc<WakeupReplies>,
     /// Whether the user accepts that output which was already published is written again.
     pub allows_duplicates: bool,
@@ -140,8 +141,8 @@ impl Remote {
         }
     }
 
-    /// Sends `bytes` to the application that submitted the job, which passes them to
-    /// [`Publish::receive`](crate::sink::Publish::receive).
+    /// Sends `bytes` to the application that submitted the job, which passes them to its own copy
+    /// of the step's sink, through [`Publish::receive`](crate::sink::Publish::receive).
     pub fn relay(&self, bytes: Vec<u8>) -> Result<()> {
         (self.send)(self.step, bytes)
     }
@@ -222,6 +223,7 @@ impl Attempt {
     /// previous checkpoint. This is for a source whose server sends no more input until the source
     /// acknowledges the earlier input, and for a sink that buffers a lot of data.
     pub fn ask_for_checkpoint(&self) {
+        // The flag for this request is kept in the memory budget, which all steps share.
         self.budget.demand_checkpoint();
     }
 }
@@ -293,8 +295,8 @@ impl Snapshot {
     }
 
     /// Stores a committable, which describes staged output. The runner passes the committable to
-    /// `Publish::commit` once the checkpoint is durable. If this attempt fails before that commit,
-    /// the attempt that restores the checkpoint commits it.
+    /// the sink's method `Publish::commit` once the checkpoint is durable. If this attempt fails
+    /// before that commit, the attempt that restores the checkpoint commits it.
     pub fn commit<T: Serialize + DeserializeOwned>(&mut self, committable: &T) -> Result<()> {
         self.receipts.push(Encoded::checked(committable)?);
         Ok(())
@@ -323,6 +325,7 @@ pub struct RestoredState<'a> {
     pub floors: &'a [Timestamp],
     /// The key groups that the instance owns.
     pub groups: KeyGroups,
-    /// The function that replays the keyed-state records of the given key groups, oldest first.
+    /// The function that passes the keyed-state records of the given key groups to its second
+    /// argument, oldest first.
     pub replay: &'a dyn Fn(KeyGroups, Replay<'_>) -> Result<()>,
 }

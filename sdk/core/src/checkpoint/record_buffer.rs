@@ -3,7 +3,7 @@
 //! A *record* is an encoded change to one key's state. Together, the records can be as large as the
 //! state. They are therefore cut into *chunks* of whole records, which move to a temporary *spill
 //! file* when memory is short. The checkpoint stores the records one *segment* at a time. A segment
-//! is a sequence of consecutive chunks.
+//! is a sequence of consecutive chunks, joined into one array of bytes.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ pub struct RecordBuffer {
     chunks: Vec<Chunk>,
     /// The total size of `chunks`.
     chunk_bytes: usize,
-    /// The records that follow `chunks`.
+    /// The newest records, which follow `chunks` and are not a chunk yet.
     pub(super) tail: Vec<u8>,
     /// The budget that says when memory is short. Without it, nothing is spilled.
     budget: Option<Arc<MemoryBudget>>,

@@ -16,8 +16,8 @@
 //!
 //! Tables 0 and 1 belong to steps that group by key and window. In tables numbered 2 or higher,
 //! which belong to other stateful steps, a record holds one window and does not affect the key's
-//! other windows. The content of such a record is a patch that holds only what has changed, as
-//! `state::entries` describes.
+//! other windows. The content of such a record is a patch: it holds the small part of the state
+//! whole, but only the changed rows of the large part. `state::entries` has the details.
 
 use std::any::type_name;
 
@@ -157,6 +157,8 @@ impl<'a> Record<'a> {
         while !self.body.is_empty() {
             let window = take_window(&mut self.body)?;
             if window.end > floor {
+                // Unlike `take`, `take_lossless` fails if the stored value has a field that `T`
+                // lacks.
                 let content = if self.is_lenient {
                     codec::take(&mut self.body)?
                 } else {

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 /// The revision of the state that a running job holds, from [`Pipeline::state_revision`].
 ///
 /// A release of Panewise may change how a step derives keys or stored values from its input. Each
-/// such set of rules has a number, called its revision. State cannot be moved to other keys, so a
-/// job keeps the revision that it first started with, through all of its checkpoints, and the step
-/// follows the rules of that revision.
+/// such set of rules has a number, called its revision. Stored state would no longer match its keys
+/// under other rules, so a job keeps the revision that it first started with, through all of its
+/// checkpoints, and the step follows the rules of that revision.
 ///
 /// A restore sets the revision before any element is processed, so read the revision while
 /// processing, not while building the pipeline.

@@ -66,7 +66,8 @@ impl WakeupReplies {
     }
 
     /// Returns the greatest watermark among the replies to a sender, if exactly `count` replies to
-    /// that sender have arrived during the attempt.
+    /// that sender have arrived during the attempt. The sender passes the number of replies that it
+    /// expects: one from each receiver for each time that it has woken up.
     pub(crate) fn watermark(&self, step: usize, sender: usize, count: usize) -> Option<Timestamp> {
         let all = self.lock();
         let replies = all.get(&SenderId { step, sender })?;

@@ -44,7 +44,8 @@ pub struct MemoryBudget {
     meter_count: AtomicUsize,
     /// Whether a spill file has been created.
     has_spilled: AtomicBool,
-    /// Whether a step has requested an early checkpoint.
+    /// Whether a step has requested a checkpoint before the next one is due, for example to free
+    /// the data that it keeps for that checkpoint.
     is_checkpoint_demanded: AtomicBool,
     storage: Box<dyn SpillStorage>,
 }

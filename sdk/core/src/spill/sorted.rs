@@ -2,8 +2,8 @@
 //! fit in memory.
 //!
 //! A section holds entries in the order of a numeric sort key. It is written once, and can then be
-//! read from any sort key on. The entries are grouped into *blocks*, which an in-memory index
-//! locates.
+//! read from any sort key on. A sort key is any number that the writer chooses, such as a hash or a
+//! time. The entries are grouped into *blocks*, which an in-memory index locates.
 
 use std::sync::Arc;
 

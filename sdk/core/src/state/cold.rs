@@ -7,7 +7,8 @@
 //! memory writes nothing: it removes the key's serial number from an in-memory set, and the next
 //! merge of runs leaves the key's entries out.
 //!
-//! A run is one file with three [`SortedSection`]s:
+//! A run is one file with three [`SortedSection`]s. A section is a list of entries in the order of
+//! a numeric *sort key*, which is not the key of the state:
 //!
 //! | Sort key | Payload |
 //! | --- | --- |
@@ -16,7 +17,8 @@
 //! | The key's hash | The [`ColdKeyInfo`], the key's length, the key, and its checkpoint record |
 //!
 //! A key is *due* at the time at which its operator must next process it, for example to fire a
-//! window or a timer. A key is *live* until it is taken.
+//! window or a timer. A key is *live* until it is taken. A key's *checkpoint record* is its state,
+//! encoded as a checkpoint stores it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -91,6 +93,7 @@ struct Payload<'a> {
 
 impl<'a> Payload<'a> {
     fn parse(bytes: &'a [u8]) -> Result<Self> {
+        // `split_words` reads little-endian `u64`s from the front of the bytes.
         let ([event_time, processing_time, hold, key_length], rest) =
             split_words(bytes).ok_or_else(damaged)?;
         let (key, record) = rest
@@ -205,6 +208,7 @@ impl Run {
         if self.filter[word] & bits != bits {
             return Ok(None);
         }
+        // `search` opens a cursor at the first entry whose sort key is at least `hash`.
         let mut scan = self.sections[RECORDS].sorted.search(hash)?;
         while let Some(entry) = scan.entry()
             && entry.sort_key == hash

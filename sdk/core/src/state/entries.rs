@@ -3,11 +3,12 @@
 //! event-sequence patterns (as in Flink's CEP) and count windows.
 //!
 //! An entry has a *head* (the small part of its state), a sorted map of *rows* (the part that may
-//! be large), and a queue of elements that wait to be processed. A checkpoint stores the head and a
-//! *patch*: only the rows that have changed.
+//! be large), and a queue of elements that wait for the watermark, or for a join's lookup table to
+//! load. A checkpoint stores the head and a *patch*: only the rows that have changed.
 //!
 //! A *slot* is an entry's position in the in-memory hash table. A *cold* entry has been evicted to
-//! disk. A window that ends at or before the *floor* has expired.
+//! disk. A window that ends at or before the *floor* has expired. A `Lookup` is the result of
+//! searching for a key ahead of its use, and `weight` estimates a size in bytes.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -92,9 +93,11 @@ where
         from: Option<Timestamp>,
         records: &mut RecordWriter<'_>,
     ) -> Result<bool> {
+        // `None` asks for the whole state, and not only for the changes.
         if from.is_none() {
             KeyState::<(K, Interval)>::mark_all_changed(self);
         }
+        // The result is whether a restore needs no earlier record of this entry.
         let is_whole = self.rows.is_all_changed() && self.queue.is_all_changed();
         let stored = Some((&self.head, &self.rows, &self.queue));
         records.write::<K, _, Option<Stored<H, P, R, W>>>(

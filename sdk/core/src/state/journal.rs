@@ -9,8 +9,8 @@
 //!
 //! A *table* maps keys to their state, and a *slot* is a key's position in the table. A *cold* key
 //! has been evicted from memory to disk, and has no slot. A *snapshot* is the table's contribution
-//! to one checkpoint. A snapshot's *quota* is the number of bytes of unchanged keys that it should
-//! rewrite.
+//! to one checkpoint, and consists of *records*, each of which is an encoded change to one key. A
+//! snapshot's *quota* is the number of bytes of unchanged keys that it should rewrite.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -128,8 +128,8 @@ pub(super) struct Journal<K> {
     /// The bytes that were rewritten beyond a snapshot's quota, as happens for one large key. Later
     /// snapshots rewrite that much less.
     debt: usize,
-    /// The minimum quota of a snapshot. This minimum reduces `debt` to zero within a bounded number
-    /// of snapshots, so that the round finishes and the log spans a bounded number of checkpoint
+    /// The minimum quota of a snapshot. This minimum reduces `debt` to zero within a limited number
+    /// of snapshots, so that the round finishes and the log spans a limited number of checkpoint
     /// files.
     min_quota: usize,
 }
@@ -189,7 +189,8 @@ impl<K> Journal<K> {
     }
 
     /// Encodes the pending removals as records in `evicted`, which spills to disk when `budget` is
-    /// short of memory. Call this before keys are evicted.
+    /// short of memory. Call this before keys are evicted. `table` is the table's number among the
+    /// tables of its operator.
     ///
     /// Each eviction of a key adds a record to `evicted`, and only a snapshot empties it. So once
     /// `evicted` is large, this method requests an early checkpoint.
@@ -202,6 +203,7 @@ impl<K> Journal<K> {
             budget.demand_checkpoint();
         }
         self.evicted.spill_under(budget);
+        // An `unchecked` writer decodes only a small sample of its records to verify them.
         let mut records = RecordWriter::unchecked(&mut self.evicted, table);
         for removal in self.removed.drain(..) {
             V::write_removal(&removal.key, removal.window_end, &mut records)?;
@@ -236,8 +238,8 @@ impl<K> Journal<K> {
 }
 
 impl<K: Hash + Eq> Journal<K> {
-    /// Writes the records for the checkpoint `id`. Returns the id of the oldest checkpoint whose
-    /// records are still needed.
+    /// Writes the records for the checkpoint `id`. `batch_size` is the job's batch size. Returns
+    /// the id of the oldest checkpoint whose records are still needed.
     pub(super) fn save<V: KeyState<K>>(
         &mut self,
         table: &mut Table<K, V>,

@@ -11,7 +11,8 @@ use super::sorted_map::SortedMap;
 use crate::spill::weight;
 
 /// An ordered map from *paths* of the type `P` to values. The map belongs to one key and window of
-/// a pipeline's state, so its own keys are called paths. A *row* is one path with its value.
+/// a pipeline's state, so the map's own keys are called paths, to tell them from that key. A *row*
+/// is one path with its value.
 ///
 /// Many keys have no rows, so an empty map takes only one word.
 pub(crate) struct Rows<P, V>(Option<Box<Filled<P, V>>>);
@@ -155,6 +156,7 @@ impl<P: Ord + Clone, V> Rows<P, V> {
             return 0;
         };
         let sample = self.range(..).take(2).chain(self.range(..).rev().take(2));
+        // `weight` estimates a value's size in bytes.
         let sample_bytes: usize = sample
             .map(|(path, value)| weight(path) + weight(value))
             .sum();

@@ -1,9 +1,10 @@
 //! An ordered map that is compact when it is small, and fast when it is used as a queue.
 //!
-//! The map holds the rows of state of one key of a pipeline. Most such maps have few entries, while
-//! a B-tree's smallest node has room for eleven. Maps with many entries usually gain them at the
-//! back and lose them at the front. So a map starts as a sorted deque, and becomes a B-tree only
-//! when a change is too far from both ends.
+//! The map holds the part of a stateful step's state that may be large, such as a join's waiting
+//! elements, and there is one map for each key and window of the pipeline's data. Most such maps
+//! have few entries, while a B-tree's smallest node has room for eleven. Maps with many entries
+//! usually gain them at the back and lose them at the front. So a map starts as a sorted deque, and
+//! becomes a B-tree only when a change is too far from both ends.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, VecDeque};
@@ -22,7 +23,8 @@ pub(super) enum SortedMap<K, V> {
     Tree(BTreeMap<K, V>),
 }
 
-/// Moves the entries of a deque into a tree. `collect` would compile a sort for each type of entry.
+/// Moves the entries of a deque into a tree. `collect` is not used, because it sorts its input, and
+/// that sort would be compiled again for each type of entry.
 fn drain_to_tree<K: Ord, V>(deque: &mut VecDeque<(K, V)>) -> BTreeMap<K, V> {
     let mut tree = BTreeMap::new();
     while let Some((key, value)) = deque.pop_front() {

@@ -9,7 +9,9 @@
 //! A cold key's `ColdKeyInfo` has its watermark hold, and the event time and processing time at
 //! which the key is *due*, which means that the owner must process the key. The *log* is the
 //! sequence of records that successive checkpoints have written. The journal compacts the log in
-//! *rounds*, each of which rewrites every key once, over several checkpoints.
+//! *rounds*, each of which rewrites every key once, over several checkpoints. A *record* is an
+//! encoded change to one key, and the *journal* tracks the changes since the last checkpoint. A
+//! `Lookup` is the result of searching for a key ahead of its use.
 
 use std::sync::Arc;
 
@@ -77,6 +79,7 @@ pub(crate) struct Store<K, V> {
     pub(super) journal: Option<Box<Journal<K>>>,
     /// The cold keys, or `None` if there are none.
     cold: Option<Box<Evicted>>,
+    /// The meter that charges the store's estimated size to the job's memory budget.
     meter: MemoryMeter,
     /// The number of changes since the last estimate of the memory.
     recent_changes: usize,
@@ -201,6 +204,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         let mut state = V::empty();
         Record::each(&taken.record, KeyGroups::ALL, |record| {
             let mut record = record.dropping_unknown_fields();
+            // The key has been decoded already, so the record's copy is skipped.
             record.key::<serde::de::IgnoredAny>()?;
             // The two `Timestamp::MIN` arguments mean that the record replaces all windows, and
             // that none has expired.
@@ -324,12 +328,14 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
                 continue;
             };
             let mut cold_info = release(slot, state);
+            // Outside a restore, a real due time must not be mistaken for `UNSEEN`.
             if !self.is_loading {
                 cold_info.due[PROCESSING_TIME] = cold_info.due[PROCESSING_TIME].max(EARLIEST_SEEN);
             }
             encoded_key.clear();
             codec::append(&mut encoded_key, key)?;
             record.clear();
+            // The key's whole state is written as one record, which `tail` then returns.
             let mut writer = RecordWriter::unchecked(&mut record, self.table_number);
             state.write(key, None, &mut writer)?;
             if let Some(journal) = &mut self.journal {
@@ -358,8 +364,9 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         has_shrunk
     }
 
-    /// Writes the records for the checkpoint `id`. Returns the id of the oldest checkpoint whose
-    /// records are still needed.
+    /// Writes the records for the checkpoint `id`. The job's `batch_size` sets the least amount of
+    /// unchanged state that is rewritten. Returns the id of the oldest checkpoint whose records are
+    /// still needed.
     pub(crate) fn save(
         &mut self,
         id: u64,
@@ -369,6 +376,7 @@ impl<K: Key, V: KeyState<K>> Store<K, V> {
         let Some(journal) = &mut self.journal else {
             return Ok(id);
         };
+        // The records move to disk as they are written, if memory is short.
         records.buffer.spill_under(self.meter.budget());
         let cold = self.cold.as_ref().map(|cold| &cold.keys);
         journal.save(&mut self.table, cold, id, batch_size, &mut records)

@@ -123,8 +123,8 @@ impl<T> Timers<T> {
             .map(|(_, ticks)| time_of(*ticks.start()))
     }
 
-    /// Advances the current time towards `limit`, but stops early once at least `LOOK_AHEAD` timers
-    /// have become due. Passes those timers to `take` as [`Self::advance`] does.
+    /// Advances the current time towards `limit`, but stops early once at least `LOOK_AHEAD` (a few
+    /// hundred) timers have become due. Passes those timers to `take` as [`Self::advance`] does.
     pub(crate) fn advance_partly(&mut self, limit: Timestamp, mut take: impl FnMut(Timestamp, T)) {
         let mut taken = 0;
         while taken < LOOK_AHEAD

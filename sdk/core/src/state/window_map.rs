@@ -22,6 +22,7 @@ pub(crate) enum WindowMap<T> {
 /// most elements belong to the latest windows.
 #[inline]
 fn position<T>(few: &[(Interval, T)], window: Interval) -> usize {
+    // `sort_key` orders windows by their ends and then by their starts.
     few.iter()
         .rposition(|&(other, _)| sort_key(other) < sort_key(window))
         .map_or(0, |before| before + 1)

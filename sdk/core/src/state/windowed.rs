@@ -8,7 +8,9 @@
 //!
 //! A *slot* is a key's position in the in-memory hash table. A *cold* key has been evicted to disk,
 //! and *thawing* moves it back into memory. A checkpoint *record* replaces a key's windows that end
-//! at or after the time `from`. A window that ends at or before the *floor* has expired.
+//! at or after the time `from`. A window that ends at or before the *floor* has expired. A `Lookup`
+//! is the result of searching for a key ahead of its use, and a `ColdKeyInfo` has the times at
+//! which a cold key is `due`. `weight` estimates a size in bytes.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -48,7 +50,7 @@ impl<T> KeyCache for Option<T> {
     }
 }
 
-/// The state of one key.
+/// The state of one key. `T` is the state of one window, and `X` is the owner's `KeyCache`.
 pub(crate) struct KeyWindows<T, X> {
     pub(crate) windows: WindowMap<T>,
     /// The key's wake time: a watermark before which none of the key's windows needs a visit. When
@@ -160,7 +162,8 @@ impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> Windowed<K, T, X> {
     }
 
     /// Looks up many keys, and prefetches the last window of each key with the memory that `read`
-    /// accesses for that window.
+    /// accesses for that window. The number that `read` returns only keeps the compiler from
+    /// removing the access.
     pub(crate) fn look_up_all<'k>(
         &self,
         keys: impl Iterator<Item = &'k K> + Clone,
@@ -274,7 +277,8 @@ impl<K: Key, T: Serialize + DeserializeOwned, X: KeyCache> Windowed<K, T, X> {
             .is_some_and(|due| due <= watermark);
         let is_any_due = !self.due.is_empty() || is_cold_due;
         if is_any_due && let Some(journal) = &mut self.store.journal {
-            // Windows may now expire, so compacting the checkpointed records becomes worthwhile.
+            // The journal tracks changes for incremental checkpoints. Windows may now expire, so it
+            // becomes worthwhile for the journal to compact the checkpointed records.
             journal.expire();
         }
     }
