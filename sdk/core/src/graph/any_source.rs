@@ -2,8 +2,8 @@
 //!
 //! The *planner* is the code that turns a graph into the parallel operator instances that a runner
 //! executes. A *split* is a part of the input that one reader reads. A *list-state item* is a value
-//! that a checkpoint stores for a step and not for a key, as in Flink's operator list state. A
-//! source stores one item for each split.
+//! that a checkpoint stores for a step and not for a key, as in Flink's union list state. A source
+//! stores one item for each split.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::error::Result;
 pub trait AnySource: Send + Sync {
     /// Divides the input among at most `request.parallelism` operator instances. Returns the number
     /// of instances, and the factory that builds each instance's operator. If `request.ordered` is
-    /// set, a bounded input is read by one instance.
+    /// set, because the order of the elements matters, a bounded input is read by one instance.
     fn divide(self: Arc<Self>, request: SplitRequest) -> Result<(usize, OperatorFactory)>;
 
     /// Returns the initial splits as a checkpoint's list-state items. When a job runs in several
@@ -31,6 +31,7 @@ pub trait AnySource: Send + Sync {
     /// instances.
     fn reshuffle(&self) -> StepBody;
 
-    /// Calls [`Source::close`](crate::source::Source::close).
+    /// Tells the source that the job has ended, by calling
+    /// [`Source::close`](crate::source::Source::close).
     fn job_ended(&self);
 }

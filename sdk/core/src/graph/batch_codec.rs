@@ -30,6 +30,7 @@ impl BatchCodec {
         Self {
             encode: |batch, bytes| {
                 put_columns(&batch.columns, bytes)?;
+                // `is_first` is whether the values have the first type, `A`.
                 let is_first = batch.holds::<A>();
                 codec::append(bytes, &(is_first, batch.len()))?;
                 if is_first {

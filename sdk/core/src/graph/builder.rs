@@ -4,7 +4,8 @@
 //! prefix of the names of those steps.
 //!
 //! A sink's *rejects* are the records that it could not write (dead letters). `Error::refused`
-//! creates a validation error from a code and a cause.
+//! creates a validation error from a code and a cause. A `Port` identifies one output of one step,
+//! and so one collection.
 
 use std::panic::Location;
 
@@ -25,14 +26,17 @@ pub(crate) struct GraphBuilder {
     pub(crate) steps: Vec<UnvalidatedStep>,
     /// The names of steps and of the composites around them.
     names: Vec<Name>,
+    /// The user-defined metrics.
     pub(crate) metrics: Metrics,
+    /// The version of the rules by which the steps derive keys and stored values.
     pub(crate) state_revision: StateRevision,
     /// The index in `names` of the composite that is being expanded.
     scope: Option<usize>,
     /// The source location to report for new steps, if they are defined outside the program, as in
     /// a job file (a pipeline written in YAML).
     pub(crate) place: Option<String>,
-    /// A hash of the text that defines the new steps, if they are defined outside the program.
+    /// A hash of the text that defines the new steps, if they are defined outside the program. When
+    /// a finished job is run again, the hash shows whether those steps have changed.
     pub(crate) description: Option<u64>,
     /// The misuses of the API so far, which are reported at validation.
     misuses: Vec<Misuse>,
@@ -187,8 +191,8 @@ impl GraphBuilder {
         }
     }
 
-    /// Returns a unique label for each name. Repeated default names are numbered. A repeated name
-    /// that the user chose adds an error to `errors`.
+    /// Returns a unique label (a full name and a source location) for each name. Repeated default
+    /// names are numbered. A repeated name that the user chose adds an error to `errors`.
     fn labels(&self, errors: &mut Vec<Error>) -> Vec<StepLabel> {
         // The key is a name's enclosing composite and its text. The user's names are reserved
         // first, so that no default name takes one of them.
@@ -287,6 +291,8 @@ impl GraphBuilder {
             metrics: self.metrics.clone(),
             state_revision: self.state_revision.clone(),
         };
+        // The first pass goes backwards, and finds what later steps require of each output. The
+        // second goes forwards, and finds each collection's windowing, boundedness and so on.
         needs::infer(&mut graph.steps);
         collection_info::infer(&mut graph.steps);
         graph

@@ -46,7 +46,8 @@ impl<T> PCollection<T> {
         }
     }
 
-    /// Adds a step that reads this collection, and returns the step's index.
+    /// Adds a step that reads this collection, and returns the step's index. `kind` says what the
+    /// step does, for validation, and `body` builds the operators that run it.
     #[track_caller]
     pub(crate) fn add_step(&self, name: &str, kind: Kind, outputs: usize, body: StepBody) -> usize {
         self.pipeline
@@ -65,7 +66,8 @@ impl<T> PCollection<T> {
         &self.pipeline
     }
 
-    /// Returns the properties of this collection, as inferred from the steps added so far.
+    /// Returns the properties of this collection, such as its windowing and whether it is bounded,
+    /// as inferred from the steps added so far.
     pub fn info(&self) -> CollectionInfo {
         self.pipeline.builder().info(self.port)
     }

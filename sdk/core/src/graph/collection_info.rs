@@ -22,7 +22,7 @@ use crate::model::window::{Global, Mode, PaneTime, Strategy};
 #[derive(Clone, Debug, Default)]
 pub struct CollectionInfo {
     /// Whether the collection ends by itself, with no watermark or processing-time updates before
-    /// its end.
+    /// its end. This is false for a replay, which is a finite input that is read as a stream.
     pub bounded: bool,
     /// The windowing strategy that a grouping of the collection would use.
     pub strategy: Strategy,
@@ -57,8 +57,8 @@ pub struct CollectionInfo {
     pub(crate) is_rejoined: bool,
     /// The window settings that differ between flattened inputs and have not been set again since.
     pub(crate) conflicts: BTreeSet<&'static str>,
-    /// The steps whose panes the collection holds: usually the nearest grouping on each path
-    /// upstream. The list is empty if the elements do not come from panes.
+    /// The *origins*, which are the steps whose panes the collection holds: usually the nearest
+    /// grouping on each path upstream. The list is empty if the elements do not come from panes.
     pub(crate) origins: Vec<Origin>,
 }
 
@@ -200,7 +200,8 @@ impl CollectionInfo {
 
     /// Combines the two inputs of a join. The window settings and processing time come from the
     /// first input, except that the allowed lateness is the greater of the two, and the second
-    /// input's too-late policy applies if the first input has none.
+    /// input's policy for too-late elements (drop them or fail) applies if the first input has
+    /// none.
     fn join(self, other: Self) -> Self {
         let Self {
             mut strategy,
@@ -283,6 +284,7 @@ pub(super) fn infer(steps: &mut [Step]) {
                 .cloned()
                 .reduce(CollectionInfo::flatten)
                 .unwrap_or_default(),
+            // A side input does not affect the properties of the main input.
             Kind::Side { .. } => input_infos[0].clone(),
             _ => input_infos
                 .iter()
@@ -291,7 +293,8 @@ pub(super) fn infer(steps: &mut [Step]) {
                 .unwrap_or_default(),
         };
         // If only each window's last pane is needed and the panes do not retract, no later step
-        // could cancel the earlier panes. So the grouping fires only the closing pane.
+        // could cancel the earlier panes. So the grouping gets the trigger `Never`, and fires only
+        // when a window expires.
         let strategy = &mut input.strategy;
         let only_last = matches!(kind, Kind::Grouping) && needs.last_pane && !needs.every_pane;
         if only_last && strategy.is_multi_pane() && strategy.mode != Some(Mode::Retracting) {
@@ -305,6 +308,8 @@ pub(super) fn infer(steps: &mut [Step]) {
 /// Returns the properties of one of a step's outputs.
 pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
     let mut info = step.input.clone();
+    // The `Values` mappings change only the value of each key-value pair, and `Retime` changes only
+    // event times.
     info.limit_uniqueness(match &step.kind {
         Kind::Map(Mapping::Values | Mapping::ValuesByWindow)
         | Kind::Retime { .. }
@@ -363,6 +368,8 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 uniqueness: Uniqueness::Reshaped,
             });
         }
+        // This step leaves one pane for each window, whose event time is the window's last instant
+        // (`PaneTime::End`).
         Kind::FinalValues if !info.origins.is_empty() => {
             info.strategy.trigger = Trigger::Never;
             info.strategy.timestamp = PaneTime::End;
@@ -415,6 +422,8 @@ pub(super) fn output(step: &Step, output: usize) -> CollectionInfo {
                 retimed: false,
                 uniqueness: Uniqueness::Intact,
             }];
+            // As in Beam, the next grouping inherits the continuation of the trigger, which passes
+            // each pane on without further waiting.
             if info.strategy.trigger.validate().is_ok() {
                 info.strategy.trigger = info.strategy.trigger.continuation();
             }
@@ -465,7 +474,8 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
         info.strategy.window = Arc::new(Global);
         info.conflicts.remove("window");
     }
-    // The step never waits for the watermark of a lookup table, which is its second input.
+    // In a join with a lookup table, the table is the second input, and the step never waits for
+    // the table's watermark.
     if spec.waits_for_lookup_side {
         info.watermark = step.input_infos[0].watermark;
     } else if spec.order != Order::Arrival || spec.retracts {
@@ -481,7 +491,7 @@ fn apply_keyed_step(info: &mut CollectionInfo, spec: &KeyedSpec, step: &Step) {
         origin.order_matters = false;
     }
     // Output that is emitted when the global window's state expires also has the end of time as its
-    // event time.
+    // event time. A `lifetime` (time to live) would make the state expire earlier.
     if spec.emits_on_expiry && spec.lifetime.is_none() && info.strategy.window.is_global() {
         info.origins.push(Origin {
             step: step.label.clone(),

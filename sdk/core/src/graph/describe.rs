@@ -22,11 +22,13 @@ pub struct StepDescription {
     pub label: StepLabel,
     /// The kind of step, such as `source`, `map`, `grouping` or `sink`.
     pub kind: String,
-    /// The collections that the step reads.
+    /// The collections that the step reads, each as the position of a step and the number of one of
+    /// that step's outputs.
     pub inputs: Vec<Port>,
     /// Whether the step's input is bounded.
     pub bounded: bool,
-    /// The window, trigger and other settings, if the step is a grouping.
+    /// The window, trigger and other settings, if the step is a grouping (groups or combines by key
+    /// and window).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
 }

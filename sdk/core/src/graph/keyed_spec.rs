@@ -31,8 +31,10 @@ pub(crate) enum Order {
     /// Arrival order, but an element is too late if it is more than the allowed lateness behind the
     /// watermark. Event-time timers are delayed by the allowed lateness.
     ArrivalWithinLateness,
-    /// Event-time order, with the same lateness rules as `ArrivalWithinLateness`. For equal times,
-    /// the second input comes first, and then arrival order decides.
+    /// Event-time order, in which each element waits until the watermark minus the allowed lateness
+    /// has passed its event time. This order has the same lateness rules as
+    /// `ArrivalWithinLateness`. For equal times, the second input comes first, and then arrival
+    /// order decides.
     EventTime,
 }
 

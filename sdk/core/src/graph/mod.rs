@@ -94,15 +94,16 @@ pub(crate) enum Kind {
     /// Reads a source. Output 1, if present, holds the rejects.
     Source(SourceInfo),
     /// Derives each output element from one input element, keeping its time, window, pane and
-    /// retraction flag.
+    /// retraction flag. The `Mapping` says what the function reads and changes.
     Map(Mapping),
     /// Gives elements new times, at most `bound` earlier than their old ones.
     Retime { bound: Option<Duration> },
-    /// Turns panes and retractions into plain records.
+    /// Turns panes and retractions into plain records that describe them, as `with_panes` does.
     ToChangelog,
     /// Turns panes and retractions into upserts and deletes by key and window.
     Upserts,
-    /// Turns plain records into insertions and retractions.
+    /// Turns plain records that describe changes into insertions and retractions, as
+    /// `apply_changes` does.
     FromChanges,
     /// The `final_values` transform on an input without retractions. It tells the upstream grouping
     /// that only each window's last pane is needed, and sets each pane's event time to the last
@@ -123,7 +124,7 @@ pub(crate) enum Kind {
         /// Whether each input's too-late elements go to output 1, indexed by input number.
         keeps_too_late: [bool; 2],
     },
-    /// Maps the first input with a view of the second, which is the side input.
+    /// Maps the first input with a view (as in Beam) of the second, which is the side input.
     Side {
         /// Whether the view is a list of all the side input's elements, so that no element replaces
         /// another.
@@ -158,7 +159,8 @@ pub enum StepBody {
         batch_codec: Option<BatchCodec>,
     },
     /// The step runs in the same stage as its input, and its output is published at checkpoints or
-    /// at the end of the job.
+    /// at the end of the job. The factory builds the operators that write, and `Publish` commits
+    /// what they have written.
     Sink(OperatorFactory, Arc<dyn Publish>),
 }
 
@@ -186,7 +188,8 @@ pub struct Step {
     pub needs: DownstreamNeeds,
     /// The step's name without the numbers that tell repeated default names apart, and with the
     /// parts that the user chose in quotes. For example, the steps `map` and `map-2` both have the
-    /// family `map`. Steps of one family may swap names when the program is edited.
+    /// family `map`. Steps of one family may swap names when the program is edited, because the
+    /// numbers follow the order in which the steps are added.
     pub family: String,
     /// The details of the grouping, if the step is a grouping.
     pub grouping: Option<GroupingInfo>,
@@ -194,8 +197,8 @@ pub struct Step {
     pub key_inspector: Option<KeyInspector>,
     /// Whether the step's input comes from a sink's [rejects](crate::sink::Written::rejects).
     pub takes_rejects: bool,
-    /// A hash of the text that [describes](crate::Pipeline::described_by) the step, if there is
-    /// such a text.
+    /// A hash of the text that [describes](crate::Pipeline::described_by) the step, if the step is
+    /// defined by a text, as in a pipeline that is written in YAML.
     pub description: Option<u64>,
     pub(crate) kind: Kind,
 }
@@ -251,6 +254,8 @@ impl Step {
     /// such as a sum would briefly lack that pane's value.
     pub fn takes_whole_firings(&self) -> bool {
         match self.kind {
+            // The input must be the panes of a grouping of an unbounded collection, and this
+            // grouping must be able to fire more than once for a window.
             Kind::Grouping => {
                 self.input.arrives_in_firings() && self.input.strategy.is_multi_pane()
             }
@@ -263,6 +268,8 @@ impl Step {
     pub fn keeps_pace_with(&self, side: usize) -> bool {
         side == 0
             || match &self.kind {
+                // A join with a lookup table does not wait for its second input's watermark, and
+                // nor does a step that emits retractions.
                 Kind::Keyed { spec, .. } => !spec.waits_for_lookup_side && !spec.retracts,
                 _ => !self.input_infos[side].strategy.window.is_global(),
             }
@@ -283,7 +290,8 @@ impl Step {
     /// grouping.
     pub fn defers_windows(&self) -> bool {
         // `sessions_by` is the session window whose gap depends on the element. Its windows cannot
-        // be assigned from the event time alone.
+        // be assigned from the event time alone. `needs.windows` is whether a later step other than
+        // a grouping can observe the windows.
         let is_stated = |window: &Window| {
             window.function.as_ref().is_some_and(|function| {
                 !function.is_global() && function.typetag_name() != "sessions_by"
@@ -378,7 +386,8 @@ impl Graph {
     }
 
     /// Inserts a reshuffle just after a source, so that the following steps run in parallel even
-    /// though the source cannot. The index of each later step increases by one.
+    /// though the source cannot. `source` is the index of the source's step. The index of each
+    /// later step increases by one.
     pub fn spread(&mut self, source: usize) {
         let StepBody::Source(erased) = &self.steps[source].body else {
             return;

@@ -15,8 +15,8 @@ pub struct DownstreamNeeds {
     /// held back for panes that are still to come.
     pub progress: bool,
     /// Whether a later step has user timers, which are timers set by user code. When the input
-    /// ends, they fire as usual up to the greatest event time of any element, so the sources must
-    /// report the greatest event time that they have read.
+    /// ends, those timers fire as usual up to the greatest event time of any element, so the
+    /// sources must report the greatest event time that they have read.
     pub(crate) greatest_time: bool,
     /// Whether a later step other than a grouping can observe the elements' windows.
     pub(crate) windows: bool,
@@ -28,7 +28,8 @@ pub struct DownstreamNeeds {
 
 /// Returns what a step requires of input number `side`, given what is required of its output.
 fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeeds {
-    // These are the requirements of a step that observes every window and every pane.
+    // These are the requirements of a step that observes every window and every pane, as a sink
+    // does, or a step that turns panes into change records (`ToChangelog`, `Upserts`).
     let observes_all = DownstreamNeeds {
         windows: true,
         every_pane: true,
@@ -66,6 +67,7 @@ fn of_input(kind: &Kind, side: usize, output: DownstreamNeeds) -> DownstreamNeed
             order: true,
             ..observes_all
         },
+        // This step keeps only each window's final result.
         Kind::FinalValues => DownstreamNeeds {
             every_pane: false,
             last_pane: true,

@@ -2,7 +2,8 @@
 //!
 //! An operator knows its element types, but the runner calls it as a trait object, with type-erased
 //! batches (groups of elements). Type erasure therefore costs one virtual call and one checked
-//! downcast for each batch. An operator has no clock, thread or channel.
+//! downcast for each batch. An operator does not read the system clock, and owns no thread or
+//! channel.
 //!
 //! After a `push` or `resume` that does not return [`Flow::Ready`], the runner calls `resume`.
 //! After a `flush` that does not return `Ready`, the runner calls `flush` again. The runner's calls
@@ -80,8 +81,9 @@ pub trait Operator: Send {
         Ok(())
     }
 
-    /// Reports what the operator waits for and holds. The runner calls this method about twice a
-    /// second, between any two other calls, so it must be quick.
+    /// Reports what the operator waits for, its watermark holds and the size of its state. The
+    /// runner calls this method about twice a second, between any two other calls, so it must be
+    /// quick.
     fn report_status(&mut self, _status: &mut OperatorStatus) {}
 
     /// Signals that every input has ended, after a watermark of [`Timestamp::MAX`].
@@ -99,7 +101,7 @@ pub struct Context<'a> {
     pub now: Timestamp,
     /// The waker that resumes the operator after it returns [`Flow::Pending`].
     pub waker: &'a Waker,
-    /// Whether sources should end now, as if their input had ended.
+    /// Whether the job is being drained: sources should end now, as if their input had ended.
     pub draining: bool,
     /// Whether a grouping (a step that groups or combines by key and window) should keep its next
     /// output batch small, because the checkpoint stores that batch as a
@@ -131,10 +133,11 @@ pub struct Tuning {
     /// The time for which a source holds a batch that is not full, waiting for more input.
     pub linger: Duration,
     /// Whether operators skip all fast paths (optimisations such as combining before the shuffle),
-    /// and check the user's keys, values and combiners as they run. The `direct` runner sets this.
+    /// and check the user's keys, values and combiners as they run. The `direct` runner, which is
+    /// for tests, sets this.
     pub checked: bool,
-    /// Whether operators avoid random seeds that affect the order of work, so that a simulated test
-    /// run can be repeated exactly.
+    /// Whether operators avoid random seeds that affect the order of work, so that a test that
+    /// simulates failures can be repeated exactly.
     pub repeatable: bool,
 }
 

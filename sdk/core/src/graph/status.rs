@@ -127,8 +127,8 @@ pub(crate) fn window_micros(window: Interval) -> u64 {
 pub struct LatenessStats {
     /// The number of elements that were measured.
     pub measured: u64,
-    /// The number of measured elements that would be too late (dropped or set aside) without an
-    /// allowed lateness.
+    /// The number of measured elements that would be too late (dropped, or sent to a separate
+    /// output) without an allowed lateness.
     pub late: u64,
     /// A histogram of the allowed lateness, in microseconds, that would have kept each late
     /// element.
@@ -154,11 +154,13 @@ impl LatenessStats {
 /// A function that finds the last values with a given key in a batch.
 ///
 /// The arguments are the batch, candidate encodings of the key, and the maximum number of values.
-/// The first candidate that decodes as the key type is used. Each result is a row number, and a
-/// pane whose value is the first 80 bytes of the found value's JSON.
+/// The first candidate that decodes as the key type is used. Each result is a row number and a
+/// `Pane`, which has the row's window and event time, and as its value the first 80 bytes of the
+/// found value's JSON.
 pub type FindKey = fn(&AnyBatch, &[Encoded], usize) -> Vec<(usize, Pane<String>)>;
 
-/// The type-erased functions that inspect the data of a step with keyed input.
+/// The type-erased functions that read keys and values from the batches of a step with keyed input,
+/// so that a report on the running job can show them.
 #[derive(Clone)]
 pub struct KeyInspector {
     /// Encodes the key in one row of a batch of the step's input.

@@ -5,7 +5,9 @@
 //! transform keeps only each window's final result.
 //!
 //! `Error::refused` and `refuse_if` create validation errors, in which "it" means the grouping that
-//! is checked. The `Watermark` enum is the kind of watermark that an input has, and not a time.
+//! is checked. The `Watermark` enum is the kind of watermark that an input has, and not a time. An
+//! `Origin` describes an upstream grouping. Its `multi_pane_mode` is its accumulation mode, if it
+//! can emit several panes for one window.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -18,6 +20,7 @@ use crate::model::window::{Mode, PaneTime};
 /// Checks a grouping's window settings and trigger.
 pub(super) fn check_strategy(input: &CollectionInfo) -> Result<()> {
     let strategy = &input.strategy;
+    // `conflicts` names the window settings in which flattened inputs differ.
     if !input.conflicts.is_empty() {
         let settings: Vec<_> = input
             .conflicts
@@ -76,7 +79,9 @@ pub(super) fn check_chained(first: &Origin, input: &CollectionInfo) -> Result<()
     let second = &input.strategy;
     let name = &first.step;
     // `rewindowed` is whether the panes go into new windows by the event times that the first
-    // grouping gave them.
+    // grouping gave them. `has_assigned_windows` means that they keep their old windows, `retimed`
+    // that they have been given new times, and `timing_dependent` that the user accepts results
+    // that depend on when the first grouping fired.
     let rewindowed = !input.has_assigned_windows && !second.window.is_global() && !first.retimed;
     let retracts = first.multi_pane_mode == Some(Mode::Retracting);
     refuse_if(

@@ -5,7 +5,10 @@
 //! grouping, whose panes a collection holds.
 //!
 //! `Error::refused` and `refuse_if` create validation errors, in which "it" means the step that is
-//! checked. The `Watermark` enum is the kind of watermark that an input has, and not a time.
+//! checked. The `Watermark` enum is the kind of watermark that an input has, and not a time. A
+//! `CollectionInfo` holds an input's properties: `timed` is whether its elements have event times,
+//! `conflicts` names the window settings in which flattened inputs differ, and `strategy.too_late`
+//! says whether elements beyond the allowed lateness are dropped or fail the job.
 
 use super::refuse_if;
 use crate::connector::source::Watermark;
@@ -90,6 +93,8 @@ pub(super) fn check_keyed_step(
     keeps_too_late: [bool; 2],
     step: &Step,
 ) -> Result<()> {
+    // `combined` has the properties of all the step's inputs together. `by_time` is whether the
+    // step depends on event time, and `side` is the number of an input.
     let combined = &step.input;
     let is_windowed = !spec.ignores_windows && !combined.strategy.window.is_global();
     let by_time = spec.order != Order::Arrival || is_windowed;
@@ -151,6 +156,7 @@ pub(super) fn check_keyed_step(
                 ..
             })
         ) {
+            // The state's time to live is in event time, but no element can be too late.
             check_event_time(input, true)?;
         }
     }

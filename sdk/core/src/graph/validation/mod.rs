@@ -42,6 +42,8 @@ fn refuse_if(condition: bool, code: &'static str, cause: &str, help: &str) -> Re
 /// Applies the rules for the step's kind, and checks that all the step's outputs are read.
 fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
     refuse_if(
+        // Rejects may pass only through element-wise steps, to a sink that does not keep each pane
+        // until it is retracted.
         step.takes_rejects
             && !(matches!(step.kind, Kind::Map(_))
                 || step.sink().is_some_and(|sink| !sink.needs_retractions)),
@@ -83,6 +85,8 @@ fn check(graph: &Graph, index: usize, step: &Step) -> Result<()> {
         } => keyed::check_keyed_step(spec, *keeps_too_late, step)?,
         Kind::Side { is_list, .. } => keyed::check_side_input(*is_list, step)?,
         Kind::Async | Kind::ProcessingTimeStamps => keyed::check_no_retractions(&step.input)?,
+        // `final_values` keeps each window's final result, `upserts` turns panes into upserts and
+        // deletes, and `FromChanges` turns change records into insertions and retractions.
         Kind::FinalValues => views::check_final_values(&step.input)?,
         Kind::Upserts => views::check_upserts(&step.input)?,
         Kind::FromChanges => views::check_changes(&step.input)?,
@@ -124,7 +128,8 @@ fn check_outputs_are_read(graph: &Graph, index: usize, step: &Step) -> Result<()
 /// Checks that a sink's files are not among the job's inputs, and would not become inputs when the
 /// job is run again.
 fn check_output_is_not_input(graph: &Graph, files: &OutputFiles) -> Result<()> {
-    // `pattern` is the path or glob that a source reads.
+    // `pattern` is the path or glob that a file source reads, and `would_read` returns whether it
+    // matches the sink's files.
     for step in &graph.steps {
         if let Some(SourceInfo {
             target: Some(pattern),

@@ -3,7 +3,8 @@
 //! A *retraction* is a negated copy of an earlier pane, which cancels that pane. A pane is
 //! *current* until it is retracted or replaced. *Plain records* are elements that later steps treat
 //! as independent data. An *origin* is an upstream step, usually a grouping, whose panes a
-//! collection holds.
+//! collection holds. Its `multi_pane_mode` is its accumulation mode, if it can emit several panes
+//! for one window.
 //!
 //! `Error::refused` and `refuse_if` create validation errors, in which "it" means the step that is
 //! checked.
@@ -49,7 +50,8 @@ pub(super) fn check_changes(input: &CollectionInfo) -> Result<()> {
 }
 
 /// Checks that the input of `upserts`, which turns panes into upserts and deletes by key and
-/// window, has one current element for each key and window.
+/// window, has one current element for each key and window. That needs a single origin whose
+/// results are unchanged in key and window (`Intact`), or have only been `Filtered`.
 pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
     let [
         Origin {
@@ -82,7 +84,8 @@ pub(super) fn check_upserts(input: &CollectionInfo) -> Result<()> {
 }
 
 /// Checks that a sink can handle the panes of its input, and that no `earlier` step writes to the
-/// same path or URL.
+/// same path or URL (`target`). A sink `applies_retractions` if it tells them from insertions, and
+/// `needs_retractions` if it keeps each pane until the pane is retracted.
 pub(super) fn check_sink(info: &SinkInfo, input: &CollectionInfo, earlier: &[Step]) -> Result<()> {
     if !info.applies_retractions
         && let Some(origin) = input.retracting_origin()
