@@ -33,18 +33,21 @@ pub enum ControlMessage {
     /// Everything that follows is caused by the entry with this number in a test script (a list of
     /// input events, such as a `TestStream`). No message is sent for the first entry, number 0.
     Step(u64),
-    /// The end of a group of changes that a source, grouping or stateful step emitted together.
-    /// Each retraction before this message has been followed by its replacement.
+    /// The end of a group of elements and retractions that a source, grouping or stateful step
+    /// emitted together, such as the output of a trigger firing. If a retraction before this
+    /// message has a replacement (such as its window's new pane), the replacement is also before
+    /// this message.
     Settled,
     /// The sender becomes idle (`true`) or active again (`false`). An idle sender has no input for
     /// now, and does not hold back its receivers' watermarks.
     Idle(bool),
     /// The sources have emitted all the input that existed when they were opened.
     CaughtUp,
-    /// The input has had an element with this event time. When the input ends, timers up to the
-    /// greatest such time fire as if the watermark had advanced to that time. With this message,
-    /// the same timers fire whichever parallel instance or branch of the pipeline the element went
-    /// to.
+    /// An element with this event time has occurred in the input. When the input ends, a stateful
+    /// step fires its timers as if the watermark had advanced to the greatest such time. The
+    /// message reaches every parallel instance and branch of the pipeline, including those that the
+    /// element itself did not go to, so the timers that fire do not depend on where the element
+    /// went.
     GreatestTime(Timestamp),
 }
 
@@ -117,8 +120,8 @@ impl Columns {
         self.times.get(row).copied().unwrap_or(Timestamp::MIN)
     }
 
-    /// Inserts a [`ControlMessage::GreatestTime`] at the start of the batch, with the greatest
-    /// event time that is before `limit`.
+    /// Inserts a [`ControlMessage::GreatestTime`] at the start of the batch, with the greatest of
+    /// the elements' event times that are before `limit`.
     pub(crate) fn insert_greatest_time(&mut self, limit: Timestamp) {
         let times = self.times.iter().copied();
         if let Some(greatest) = times.filter(|&time| time < limit).max() {
@@ -509,8 +512,9 @@ impl<T> Cursor<T> {
 }
 
 /// Returns the upper limit for the time in a [`ControlMessage::GreatestTime`]. The limit is a year
-/// after the wall-clock time `now`. A later date is a typo or stands for "never", and a timer that
-/// keeps setting itself again would fire for hours to reach that date.
+/// after the wall-clock time `now`. A later event time is a typo or stands for "never". If such a
+/// time counted, then at the end of the input a timer that keeps setting itself again would fire
+/// for hours before it reached that time.
 pub(crate) fn greatest_time_limit(now: Timestamp) -> Timestamp {
     now + crate::time::days(365)
 }

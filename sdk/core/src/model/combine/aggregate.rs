@@ -1,7 +1,9 @@
 //! Computes several results in one pass, with combiners over parts of a value and tuples of
 //! combiners.
 //!
-//! A *part* of a value is whatever a user's closure extracts from it, such as one field.
+//! A *part* of a value is whatever a user's closure extracts from it, such as one field. Only in
+//! `subtract` does `part` mean something else: an accumulator that was merged in earlier, and is
+//! now taken out again.
 
 use std::marker::PhantomData;
 

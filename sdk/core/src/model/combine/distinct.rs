@@ -31,8 +31,9 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
 
     fn merge(&self, counts: &mut BTreeMap<V, u64>, mut other: BTreeMap<V, u64>) {
         // Values that compare as equal can still differ, as the decimals 1.0 and 1.00 do. The value
-        // from `other` is kept. A sliding window merges later values in and subtracts the earliest,
-        // so that value stays in the window the longest.
+        // from `other` is kept, because a sliding window merges in the later values as `other` and
+        // subtracts the earliest values. Of two equal values, the one from `other` therefore leaves
+        // the window last.
         if counts.len() < other.len() {
             std::mem::swap(counts, &mut other);
             for (earlier_value, count) in other {
@@ -67,6 +68,7 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
         true
     }
 
+    /// Undoes an earlier merge of the accumulator `part` into `counts`.
     fn subtract(&self, counts: &mut BTreeMap<V, u64>, part: &BTreeMap<V, u64>) {
         for (value, part_count) in part {
             match counts.get_mut(value) {

@@ -20,7 +20,7 @@ const NOT_A_NUMBER: usize = 2;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Digits", into = "Digits")]
 pub struct ExactSum {
-    /// The sum is `significand << shift` units, plus `overflow`.
+    /// The sum is `significand << shift` units, plus `overflow`. `WideSum` wraps an `i128`.
     significand: WideSum,
     shift: u32,
     /// The values that are not finite, or did not fit in `significand`.
@@ -124,8 +124,9 @@ fn round_shifted(
 ) -> f64 {
     let zeros = magnitude.leading_zeros();
     let leading = magnitude << zeros;
-    // The lowest bit stands for all the bits that follow, so that a value just above the midpoint
-    // of two floats is not rounded as the midpoint.
+    // Only the top 64 bits are passed to `round`. Their lowest bit is set if any bit below them is
+    // nonzero (a sticky bit), so that a value just above the midpoint of two floats is not rounded
+    // as the midpoint.
     let is_inexact = leading as u64 != 0 || has_lower_bits;
     let exponent = shift + 64 - zeros as i32 - 1074;
     // The scale is applied in two halves, because 2^`exponent` may be outside the range of `f64`.
@@ -138,6 +139,7 @@ fn round_shifted(
 impl From<ExactSum> for Digits {
     fn from(sum: ExactSum) -> Self {
         let mut digits = sum.overflow.map_or_else(Self::default, |digits| *digits);
+        // The braces copy the field, because `WideSum` is packed and its field cannot be borrowed.
         if { sum.significand.0 } != 0 {
             digits.add_shifted(sum.significand.0, sum.shift);
         }

@@ -1,4 +1,7 @@
 //! Collects all the values of a key and window. The values may be more than fit in memory.
+//!
+//! Values that do not fit are *spilled* to temporary files. An *extent* is a byte range of such a
+//! file, and is read back one *block* (a `Vec` of consecutive values) at a time.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -25,12 +28,12 @@ pub struct Group<V> {
 /// The values of a [`Group`] that have been spilled to disk.
 #[derive(Clone)]
 struct SpilledValues<V> {
-    /// The ranges of temporary files that hold the values, in order. Each is read block by block.
+    /// The extents that hold the values, in order.
     extents: VecDeque<SpillExtent>,
     /// The number of values in `extents`.
     len: usize,
-    /// The function that decodes a block. Storing the function lets a group be iterated without a
-    /// `Deserialize` bound.
+    /// The function that decodes an extent's next block, which is empty at the end of the extent.
+    /// Storing the function lets a group be iterated without a `Deserialize` bound.
     next_block: fn(&mut SpillExtent) -> Result<Vec<V>>,
 }
 
@@ -245,6 +248,7 @@ impl<V: Data> CombineFn<V> for ToGroup {
         self.append(group, other);
     }
 
+    /// Merges a group whose values arrived later, and keeps them after the values of `group`.
     #[inline]
     fn append(&self, group: &mut Group<V>, later: Group<V>) {
         if group.is_empty() {

@@ -1,7 +1,8 @@
 //! The combiners for counts, sums and means. Their results do not depend on the order of the
 //! values.
 //!
-//! Each combiner here has an *inverse*: `retract` removes a value that was added earlier.
+//! Each combiner here has an *inverse*: `retract` removes a value that was added earlier. `Count`
+//! also has `subtract`, which undoes the merge of a whole accumulator.
 
 use std::any::type_name;
 

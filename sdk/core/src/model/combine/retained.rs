@@ -130,8 +130,9 @@ impl<C> Retained<C> {
         total
     }
 
-    /// Returns the accumulator of a node, and fills the cache below the node. The node's children
-    /// are on the last of `levels`. If `levels` is empty, the children are values.
+    /// Returns the accumulator of a node, and fills the cache below the node. `levels` holds the
+    /// cache's levels below the node, bottom first, so the node's children are on the last level.
+    /// If `levels` is empty, the children are values.
     fn node<V>(
         &self,
         values: &[Option<V>],

@@ -43,8 +43,8 @@ enum CardinalityState {
     /// The hashes of all the values so far, which give an exact count.
     Hashes(BTreeSet<u64>),
     /// The HyperLogLog registers, one byte each (`Encoded` only makes serde write them as raw
-    /// bytes). A register holds one more than the greatest number of leading zeros among its
-    /// hashes.
+    /// bytes). A register holds its hashes' greatest *rank*, which is one more than the number of
+    /// leading zeros after the index bits. An empty register holds 0.
     Registers(Encoded),
     /// The error message for a value that could not be encoded.
     Failed(String),

@@ -2,7 +2,7 @@
 //!
 //! This module is the only code that decides what a pane contains and which timing, index and event
 //! time the pane has. The code is a pure state machine: the caller passes the current times in, and
-//! carries out the [`Effects`]. The *pane machine* is this state machine.
+//! carries out the [`Effects`]. The comments call it the *pane machine*.
 //!
 //! A *grouping* is a step that groups by key and window. A window *expires*, and is *closed* with a
 //! last firing, when the watermark passes its end plus the allowed lateness. A *retraction* cancels
@@ -10,7 +10,15 @@
 //! retracted. A *hold* is a time beyond which the output watermark may not advance.
 //!
 //! A window's `History` is all its state except the accumulator: the trigger's state, the pane
-//! index, the current panes and the hold. The history is allocated only when needed.
+//! index, the current panes, the hold, and the flag `has_new_elements`, which says that an element
+//! has arrived since the previous firing. The history is allocated only when needed. A window
+//! without a history has received elements and has never fired, so it counts as having new
+//! elements, and a newly allocated history starts with `has_new_elements` set.
+//!
+//! A window's *pending time* (`History::pending_time`) comes from the elements that have arrived
+//! since the previous firing and were not behind the watermark. It is the earliest of their event
+//! times under `PaneTime::Earliest`, and otherwise the latest. It is `None` if there are no such
+//! elements.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -66,18 +74,21 @@ pub(crate) struct PaneRules {
     /// The allowed lateness, in microseconds.
     pub(crate) lateness: i64,
     mode: Mode,
+    /// The rule for a pane's event time, like Beam's `TimestampCombiner`.
     pane_time: PaneTime,
     /// Whether the on-time firing emits a pane if no element has arrived since the previous firing.
     on_time: Emit,
     /// Whether the closing firing emits a pane if no element has arrived since the previous firing.
     closing: Emit,
-    /// Whether windows track the event time of their next pane, in `History::pending_time`.
-    tracks_pending: bool,
+    /// Whether windows keep a pending time.
+    tracks_pending_time: bool,
     /// Whether windows hold the output watermark back.
     tracks_holds: bool,
     /// Whether windows count their values, to detect when retractions have emptied them.
     counts_values: bool,
-    /// Whether adding an element changes anything besides the accumulator and `has_new_elements`.
+    /// Whether a window needs a history from its first element on, in order to keep a pending time,
+    /// count its values or update its trigger's state. If not, the window gets a history only when
+    /// its trigger first fires.
     needs_history: bool,
 }
 
@@ -86,13 +97,19 @@ impl PaneRules {
     /// and `has_retractions` says whether the input has retractions.
     pub(crate) fn new(strategy: &Strategy, needs_holds: bool, has_retractions: bool) -> Self {
         let trigger = TriggerMachine::new(&strategy.trigger);
-        // A hold on a window's last instant has an effect only after the watermark has passed the
-        // window. A window that always fires at that moment needs no such hold, because its pane is
-        // emitted first.
-        let tracks_pending =
+        // The pending time has two uses. Under `PaneTime::Earliest` or `Latest`, it becomes the
+        // pane's event time. Under any setting, a window with a pending time has a pane to emit,
+        // and so holds the output watermark at that pane's event time.
+        //
+        // Under `PaneTime::End`, that hold is at the window's last instant. The output watermark
+        // never exceeds the input watermark, so the hold matters only if the window still has not
+        // fired when the input watermark passes the window's end. `first_fires_on_time` means that
+        // every window fires at exactly that moment, so neither the hold nor the pending time is
+        // needed.
+        let tracks_pending_time =
             strategy.timestamp != PaneTime::End || (needs_holds && !strategy.first_fires_on_time());
         Self {
-            needs_history: tracks_pending || has_retractions || trigger.observes(),
+            needs_history: tracks_pending_time || has_retractions || trigger.observes(),
             trigger,
             lateness: in_micros(strategy.lateness),
             // The accumulation mode may be unset only if a window has one pane, and all modes then
@@ -101,7 +118,7 @@ impl PaneRules {
             pane_time: strategy.timestamp,
             on_time: strategy.on_time,
             closing: strategy.closing,
-            tracks_pending,
+            tracks_pending_time,
             tracks_holds: needs_holds,
             counts_values: has_retractions,
         }
@@ -113,7 +130,8 @@ impl PaneRules {
         window.end.plus(self.lateness)
     }
 
-    /// Combines two candidates for a pane's event time, according to the [`PaneTime`] setting.
+    /// Combines two pending times into the earlier or the later one, according to the [`PaneTime`]
+    /// setting.
     fn merge_pending_times(&self, a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
         let both = a.into_iter().chain(b);
         if self.pane_time == PaneTime::Earliest {
@@ -132,8 +150,10 @@ impl PaneRules {
         }
     }
 
-    /// Updates the window's watermark hold. The hold keeps the window's next pane from being late,
-    /// and keeps retractions of its current panes within the allowed lateness.
+    /// Updates the window's watermark hold. The hold keeps the window's next pane from being late
+    /// at later steps. A retraction has the event time of the pane that it cancels, so the hold
+    /// also keeps the output watermark from passing any current pane's event time plus the allowed
+    /// lateness. `Timestamp::MAX` stands for no hold.
     fn renew_hold<O>(&self, history: &mut History<O>, window: Interval, holds: &mut Holds) {
         if !self.tracks_holds {
             return;
@@ -192,7 +212,7 @@ impl PaneRules {
         effects: &mut Effects<O>,
     ) {
         history.has_new_elements = true;
-        if self.tracks_pending && time >= now.watermark {
+        if self.tracks_pending_time && time >= now.watermark {
             history.pending_time = self.merge_pending_times(history.pending_time, Some(time));
         }
         self.trigger.observe(&mut history.trigger, now.clock);
@@ -275,6 +295,7 @@ impl<C> PaneMachine<C> {
         }
         let history = window_state.history.get_or_insert_default();
         let mut other = other.history.unwrap_or_default();
+        // Release the other window's hold.
         effects.holds.replace(&mut other.hold, Timestamp::MAX);
         self.rules
             .trigger
@@ -301,6 +322,7 @@ impl<C> PaneMachine<C> {
         now: CurrentTimes,
     ) {
         if let Some(history) = &mut window_state.history {
+            // The merged window is a new window, so its panes are numbered from 0.
             history.index = 0;
             self.rules
                 .trigger
@@ -322,7 +344,8 @@ impl<C> PaneMachine<C> {
         };
         match &window_state.history {
             Some(history) => self.rules.trigger.is_ready(&history.trigger, trigger_time),
-            // A trigger that has observed nothing can be ready only because of the watermark.
+            // Without a history, the trigger is in its initial state, with no element count and no
+            // processing-time deadline. Only the watermark can then make the trigger ready.
             None => {
                 trigger_time.is_past_end
                     && self
@@ -416,6 +439,8 @@ impl<C> PaneMachine<C> {
         let rules = &self.rules;
         // The watermark has passed the window's end, so `MAX` can stand for the current watermark.
         let timing = timing(window, previous_watermark, Timestamp::MAX);
+        // A window without a history has new elements and has never fired, so it always emits a
+        // pane, with these defaults.
         let mut index = 0;
         let mut pending_time = None;
         if let Some(mut history) = window_state.history {
@@ -446,7 +471,8 @@ impl<C> PaneMachine<C> {
         Ok(())
     }
 
-    /// Returns the closing pane of a window that has received elements and has never fired.
+    /// Returns the closing pane of a window that has received elements and has never fired. `total`
+    /// is the accumulator of all the window's elements.
     #[inline(always)]
     pub(crate) fn closing_pane<V>(
         &self,
@@ -489,7 +515,9 @@ fn timing(window: Interval, previous_watermark: Timestamp, watermark: Timestamp)
 
 /// Emits a retraction for each of the window's current panes, in the order of the panes' windows.
 fn retract_current_panes<O>(history: &mut History<O>, effects: &mut Effects<O>) {
-    // This method sorts copies of the windows, so the sort is not compiled for each type of pane.
+    // After a merge, the current panes can belong to different windows. `sort_by_cached_key` sorts
+    // copies of the windows instead of the panes, so the sort is not compiled again for each type
+    // `O`.
     history.current_panes.sort_by_cached_key(|pane| pane.window);
     history.earliest_pane_time = Timestamp::MAX;
     effects
@@ -511,6 +539,11 @@ fn in_window(error: Error, window: Interval) -> Error {
 }
 
 /// Returns the error for a retraction of a value that was never added.
+///
+/// A retraction passes through the same user closures as the element that it cancels. If a closure
+/// is not deterministic, it can map the two to different values, and the retraction then equals no
+/// value in the window. The other cause is a user's explicit retraction (`Change::Retract`) that no
+/// equal insertion preceded.
 #[cold]
 pub(crate) fn unmatched_retraction() -> Error {
     Error::failed("a retraction matches no value in its key and window").help(

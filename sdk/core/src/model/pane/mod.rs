@@ -1,8 +1,8 @@
 //! Panes. A pane is the result that a grouping (such as `group_by_key` or a combine) emits for one
 //! key and window each time the window's trigger fires.
 //!
-//! A *retraction* is a negated copy of an earlier pane, which it cancels. A window *expires* when
-//! the watermark passes its end plus the allowed lateness.
+//! A *retraction* is a copy of an earlier pane, with a flag that says that the copy cancels that
+//! pane. A window *expires* when the watermark passes its end plus the allowed lateness.
 
 pub(crate) mod holds;
 pub(crate) mod machine;

@@ -38,9 +38,10 @@ pub(super) struct History<O> {
     pub(super) has_new_elements: bool,
     /// The number of panes emitted, which is the index of the next pane. Merge: back to 0.
     pub(super) index: u64,
-    /// The candidate for the next pane's event time, from the elements that arrived since the
-    /// previous firing and were not behind the input watermark. Merge: by
-    /// [`PaneTime`](crate::window::PaneTime). Each firing clears the time.
+    /// The earliest or latest event time, as [`PaneTime`](crate::window::PaneTime) chooses, among
+    /// the elements that arrived since the previous firing and were not behind the input watermark.
+    /// It is the next pane's event time, unless panes take their window's last instant. Each firing
+    /// clears the time. Merge: the earliest or latest, by the same choice.
     #[serde(rename = "pending")]
     pub(super) pending_time: Option<Timestamp>,
     /// The panes that have been emitted and not yet retracted. Merge: concatenate.

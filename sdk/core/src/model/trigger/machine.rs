@@ -2,8 +2,9 @@
 //! merges.
 //!
 //! The trigger's tree is flattened in pre-order, so each subtree is a range of nodes. A window's
-//! trigger state has one [`Slot`] for each node. A node is *done* once it can never fire again,
-//! unless an enclosing `Repeat` resets it.
+//! trigger state has one [`Slot`] for each node. The slot holds the node's element count, its
+//! deadline and whether it has fired. A node is *done* once it can never fire again, unless an
+//! enclosing `Repeat` resets it.
 //!
 //! A node's *deadline* is the processing time at which the node becomes ready. In a field's
 //! comment, "Merge:" says how the field is combined when windows merge.
@@ -55,6 +56,8 @@ enum NodeKind {
     All,
     Repeat,
     Sequence,
+    /// A node with two children. It fires whenever the first child (`run`) fires, and one last time
+    /// when the second child (`stop`) is ready.
     Until,
 }
 
@@ -181,7 +184,8 @@ impl TriggerMachine {
         index
     }
 
-    /// Returns whether the arrival of an element changes the trigger's state at all.
+    /// Returns whether the arrival of an element changes the trigger's state at all, which it does
+    /// if any node counts elements or has a deadline.
     pub(crate) fn observes(&self) -> bool {
         !self.observers.is_empty()
     }
@@ -210,6 +214,7 @@ impl TriggerMachine {
             if slot.deadline.is_some() {
                 continue;
             }
+            // An `Aligned` node waits until the next instant of the form `offset + n * period`.
             let wait = match self.nodes[node].kind {
                 NodeKind::Delay(delay) => delay,
                 NodeKind::Aligned { period, offset } => {

@@ -101,7 +101,7 @@ impl Trigger {
                 return Err(format!("it has more than {MAX_TRIGGER_NODES} parts"));
             }
             let children = node.children();
-            // The children in `single_use` must be triggers that fire at most once.
+            // `single_use` lists the children that are required to fire at most once.
             let single_use = match node {
                 Self::Count(0) => return Err("a count must be at least 1".into()),
                 Self::Aligned { period, .. } if in_micros(*period) == 0 => {
@@ -148,9 +148,10 @@ impl Trigger {
         matches!(self, Self::Default | Self::Watermark { early: None, .. })
     }
 
-    /// Returns the continuation trigger, as in Beam. The continuation is the default trigger of the
-    /// next step that groups by key and window. It passes on each pane that `self` has fired
-    /// without further waiting.
+    /// Returns the continuation trigger, as in Beam. After a step that groups by key and window has
+    /// used this trigger, the continuation is the default trigger of the next such step. The
+    /// continuation fires as soon as a pane of the first step arrives, instead of waiting for a
+    /// count or a delay a second time.
     pub(crate) fn continuation(&self) -> Self {
         let one = |child: &Self| Box::new(child.continuation());
         let each = |children: &[Self]| children.iter().map(Self::continuation).collect();

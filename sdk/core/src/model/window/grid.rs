@@ -90,8 +90,8 @@ impl WindowGrid {
         })
     }
 
-    /// Returns the window that ends at `end` and the following window. `end` must be the end of a
-    /// window.
+    /// Returns two consecutive windows, the first of which ends at `end`. `end` must be the end of
+    /// a window.
     #[inline]
     pub(crate) fn ending_at(&self, end: Timestamp) -> [Interval; 2] {
         [end, end.plus(self.period)].map(|end| Interval::new(end.plus(-self.size), end))

@@ -20,8 +20,8 @@ pub enum Mode {
     Discarding,
     /// Each pane holds all the window's elements so far.
     Accumulating,
-    /// Each pane holds all the window's elements so far, and is preceded by retractions (negated
-    /// copies) of the panes that it replaces.
+    /// Each pane holds all the window's elements so far, and is preceded by a retraction of each
+    /// pane that it replaces. A retraction is a copy of a pane that cancels that pane.
     Retracting,
 }
 
@@ -37,7 +37,9 @@ pub enum TooLate {
 }
 
 impl TooLate {
-    /// The advice in the error for a too-late element.
+    /// The advice in the error for a too-late element. In the text, a split is a part of a source's
+    /// input, `idle_after` is the time without elements after which the watermark stops waiting for
+    /// a split, and a job file is a pipeline written in YAML.
     pub(crate) const REMEDIES: &str = "raise the allowed lateness or the watermark's lag, or \
         `idle_after` if a split had been silent; or drop and count such elements with \
         `too_late(TooLate::Drop)`, which in a job file is `too_late: drop`; in Rust, \
@@ -91,7 +93,9 @@ pub struct Window {
     pub(crate) lateness: Option<Duration>,
     pub(crate) too_late: Option<TooLate>,
     pub(crate) pane_time: Option<PaneTime>,
+    /// The setting of `on_time_pane`.
     pub(crate) on_time: Option<Emit>,
+    /// The setting of `closing_pane`.
     pub(crate) closing: Option<Emit>,
     /// Whether [`Self::timing_dependent`] was called.
     pub(crate) timing_dependent: bool,
