@@ -1,9 +1,10 @@
 //! The `batched` transform, which collects each key's values into batches, like Beam's
 //! `GroupIntoBatches`. A *batch* in this file is the `Vec` of values that the transform emits.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is its state, and `key_context.call` gives access to times, timers
-//! and the output. A call returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and window: `key_context.state` is its state, and
+//! `key_context.call` gives access to times, timers and the output. `call.invocation` describes the
+//! element or timer that caused the call. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -27,7 +28,7 @@ struct GroupIntoBatches<K, V> {
 impl<K: Key, V: Data> GroupIntoBatches<K, V> {
     /// Emits the buffered values, if there are any, and clears the state.
     fn flush(key_context: &mut KeyedContext<'_, Self>) {
-        // The last argument of `emit_with_sign` says whether the output is a retraction.
+        // `false` means that the output is not a retraction, which would cancel an earlier output.
         if let Some((batch, time)) = key_context.state.take() {
             key_context
                 .call
@@ -101,6 +102,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             max_wait: wait,
             types: PhantomData,
         };
+        // `keyed` takes the step's name, and then a description that checkpoints store to identify
+        // the transform.
         let batches = self.keyed("batched", "batches".into(), KeyedSpec::default(), keyed_fn);
         if size == 0 {
             batches.pipeline.builder().add_validation_error(

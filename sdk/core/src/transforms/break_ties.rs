@@ -1,10 +1,12 @@
 //! The `break_ties_by` transform, which sorts a key's values that have the same event time.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
-//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
-//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and window: `key_context.state` is a small state
+//! value, `key_context.rows` is a sorted map for state that may be large, and `key_context.call`
+//! gives access to times, timers and the output. `call.invocation` describes the element or timer
+//! that caused the call. A call returns `Ok(None)` when it has no work left. Once the batch
+//! (bundle) of output elements has reached its size limit, the call returns `Ok(Some(..))` instead,
+//! and is continued by `resume`.
 
 use std::marker::PhantomData;
 
@@ -85,14 +87,15 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// assert_eq!(sorted.take(), [[5, 2, 9]]);
     /// ```
     ///
-    /// Steps that work in event-time order, such as `windows_of`, process values with equal event
-    /// times in order of arrival. Put this transform before such a step, with the same key, so that
-    /// the result does not depend on how the inputs interleave.
+    /// Steps that work in event-time order, such as `windows_of` (count windows), process values
+    /// with equal event times in order of arrival. Put this transform before such a step, with the
+    /// same key, so that the result does not depend on how the inputs interleave.
     ///
     /// Each value is buffered until the watermark passes its event time plus the allowed lateness.
     /// A value that arrives after that is [too late](Self::with_too_late).
     ///
-    /// The pipeline fails validation if the input has retractions.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements).
     #[track_caller]
     pub fn break_ties_by<R: Data + Ord>(
         self,
@@ -109,6 +112,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             rank: Box::new(rank),
             key_type: PhantomData,
         };
+        // `keyed` takes the step's name, and then a description that checkpoints store to identify
+        // the transform.
         self.keyed("break_ties_by", "ties".into(), spec, keyed_fn)
     }
 }

@@ -137,6 +137,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// the `None` values out of the result.
     #[track_caller]
     pub fn latest_per_key(self) -> Self {
+        // Until this guard is dropped, new steps are part of the composite transform of this name.
         let _nesting = self.pipeline.nest("latest_per_key");
         // Every update fires a pane. The on-time and closing firings, which happen at the end of
         // the input, emit only if a value has arrived since the last pane.
@@ -146,7 +147,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             .pane_time(PaneTime::End)
             .on_time_pane(Emit::IfNonempty)
             .closing_pane(Emit::IfNonempty);
-        // Pair each value with its event time, which a combiner cannot otherwise see.
+        // Pair each value with its event time, which a combiner cannot otherwise see. `InOrder`
+        // declares that the next step depends on the order of arrival, which decides ties.
         let timestamped = self.each_batch("stamp", Kind::Map(Mapping::InOrder), |batch| {
             let Batch { values, columns } = batch;
             let values = values

@@ -32,11 +32,11 @@ impl<T: Element> PCollection<T> {
     ) -> PCollection<(G::Key, Output<T, G>)> {
         let combiner = grouping.combiner();
         let input = self.info();
-        // `origins` are the nearest groupings upstream. A restore checks that the closures between
-        // two groupings have not changed, by comparing samples of the key-value pairs that reach
-        // the second grouping. So after another grouping, this step's input must be pairs. An input
-        // with retractions takes the same path, because partial aggregates cannot apply
-        // retractions.
+        // In two cases, the elements are converted to key-value pairs for an ordinary
+        // `combine_per_key`. The first is that another grouping is upstream (`origins` lists the
+        // nearest ones). A restore checks that the closures between two groupings have not changed,
+        // and that check compares samples of the pairs that reach the second grouping. The second
+        // case is an input with retractions, which partial aggregates cannot apply.
         if !input.origins.is_empty() || input.has_retractions() {
             let pairs = self.map_batches("pair", Mapping::Any, move |batch| {
                 Ok(Batch {
@@ -47,9 +47,10 @@ impl<T: Element> PCollection<T> {
             return pairs.combine_per_key(combiner);
         }
         let grouping = Arc::new(grouping);
+        // A step's body holds the factories of its operators.
         let body = grouping::batch_body(Arc::clone(&grouping));
-        // The step's `key_inspector`, with which tools look at its keys, needs the input as
-        // key-value pairs.
+        // The step's `key_inspector`, which shows its keys and values in status reports, needs the
+        // input as key-value pairs.
         let to_pairs: ToPairs = Arc::new(move |batch| {
             let values = grouping.pairs(batch.values())?;
             Ok(Batch {
@@ -60,6 +61,7 @@ impl<T: Element> PCollection<T> {
         });
         let step = self.add_step("combine_per_key", Kind::Grouping, 1, body);
         let mut builder = self.pipeline.builder();
+        // A restore uses the combiner's name and the samples to detect a changed pipeline.
         builder.steps[step].grouping = Some(GroupingInfo {
             combiner: combiner.name(),
             sampler: Sampler::new::<(G::Key, G::Value), (G::Key, Output<T, G>)>(),

@@ -3,10 +3,11 @@
 //! A count window is emitted as a `Vec`. A count window is separate from the event-time window that
 //! `window_into` assigns: values are counted per key and event-time window.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
-//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and window: `key_context.state` is a small state
+//! value, `key_context.rows` is a sorted map for state that may be large, and `key_context.call`
+//! gives access to times, timers and the output. A call returns `Ok(None)` when it has no work
+//! left.
 
 use std::marker::PhantomData;
 
@@ -113,9 +114,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// ```
     ///
     /// A full count window has the event time of its last value. When the input or the key's
-    /// event-time window ends, the earliest incomplete count window is emitted, with the event-time
-    /// window's last instant as its event time, provided that the count window has a value that was
-    /// in no full window.
+    /// event-time window ends, the earliest incomplete count window is emitted, if it has a value
+    /// that was in no full count window. Its event time is the last instant of the event-time
+    /// window.
     ///
     /// Values are counted in event-time order. Each value is buffered until the watermark passes
     /// its event time plus the allowed lateness, and a value that arrives after that is
@@ -123,7 +124,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// counted in order of arrival.
     ///
     /// Each key keeps fewer than `size` counted values in state, until its event-time window
-    /// expires. The pipeline fails validation if the input has retractions.
+    /// expires. The pipeline fails validation if the input has retractions (elements that cancel
+    /// earlier elements).
     #[track_caller]
     pub fn sliding_windows_of(self, size: usize, step: usize) -> PCollection<(K, Vec<V>)> {
         self.add_count_windows("sliding_windows_of", size, step)
@@ -156,6 +158,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             step: step as u64,
             types: PhantomData,
         };
+        // `keyed` takes the step's name, and then a description that checkpoints store to identify
+        // the transform.
         let windows = self.keyed(
             name,
             format!("windows of {size} every {step}"),

@@ -3,9 +3,10 @@
 //! The *horizon* is the greatest distance in time at which two elements with the same id count as
 //! duplicates.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is its state, and `key_context.call` gives access to times, timers
-//! and the output. A call returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and window: `key_context.state` is its state, and
+//! `key_context.call` gives access to times, timers and the output. `call.invocation` describes the
+//! element or timer that caused the call. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::sync::mpsc;
@@ -100,7 +101,8 @@ impl<T: Data> PCollection<T> {
     /// For a stream without a watermark, the horizon is measured in processing time. For a bounded
     /// input without event times, every id is remembered.
     ///
-    /// The pipeline fails validation if the input has retractions.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements).
     #[track_caller]
     pub fn deduplicate<K: Key>(
         mut self,
@@ -109,6 +111,7 @@ impl<T: Data> PCollection<T> {
     ) -> Self {
         let _nesting = self.pipeline.nest("deduplicate");
         let input = self.info();
+        // `timed` means that the elements have event times.
         let domain = if input.timed && input.watermark != Watermark::None {
             Some(TimeDomain::Event)
         } else if !input.bounded {
@@ -135,10 +138,11 @@ impl<T: Data> PCollection<T> {
             types: PhantomData,
         };
 
-        // The keyed step's too-late elements, whose window has expired, are (id, element) pairs,
-        // but `with_too_late` expects the elements without ids. `with_too_late` puts a channel
-        // sender in `self.too_late`, on which a step sends the port (the step and output number) of
-        // its too-late output. Intercept that port here, and answer with the port of a step that
+        // The user's `with_too_late` call asks for the elements whose window has expired, by
+        // putting a channel sender in `self.too_late`. A step answers by sending the port (the step
+        // and output number) of its too-late output. The keyed step's too-late output has (id,
+        // element) pairs, but the user expects the elements without ids. So receive the keyed
+        // step's port on a separate channel, and answer the user with the port of a step that
         // removes the ids.
         let too_late_sender = self.too_late.take();
         let (keyed_sender, keyed_receiver) = mpsc::channel();
@@ -146,6 +150,8 @@ impl<T: Data> PCollection<T> {
         if too_late_sender.is_some() {
             by_id.too_late = Some(keyed_sender);
         }
+        // `keyed` takes the step's name, and then a description that checkpoints store to identify
+        // the transform.
         let output = by_id.keyed("first", format!("ids by {domain:?}"), spec, keyed_fn);
         if let Some(sender) = too_late_sender
             && let Ok(port) = keyed_receiver.try_recv()

@@ -94,6 +94,7 @@ pub trait DoFn: Clone + Send + 'static {
 /// `batch_size` outputs, and continues in `resume`.
 struct ParDoOperator<D: DoFn> {
     function: D,
+    /// The input batch, and the position up to which it has been processed.
     input: Cursor<D::Input>,
     output: D::Output,
     batch_size: usize,
@@ -118,6 +119,8 @@ impl<D: DoFn> Operator for ParDoOperator<D> {
                 break;
             }
         }
+        // Send the outputs on, with the control messages up to the first unprocessed element. The
+        // emitters write to the step's outputs from number 0 on.
         let control_messages = self.input.take_control_messages(self.input.row());
         self.output
             .flush(&self.input.columns, control_messages, 0, cx);
@@ -133,6 +136,7 @@ impl<D: DoFn> Operator for ParDoOperator<D> {
         Ok(self.function.teardown()?)
     }
 
+    /// Runs instead of `finish` if the job fails or is stopped.
     fn abandon(&mut self) {
         // Ignore a teardown error, so that it does not hide the error that ended the job.
         _ = self.function.teardown();
@@ -168,7 +172,9 @@ where
 }
 
 impl<T: Element> PCollection<T> {
-    /// Adds a step that runs a [`DoFn`], and returns its output collections.
+    /// Adds a step that runs a [`DoFn`], and returns its output collections. `kind` tells
+    /// validation what the function may read and change: `Mapping::Any` reads only the element, and
+    /// `Mapping::WithInfo` also reads its event time, window and pane.
     #[track_caller]
     fn add_do_fn<D: DoFn<Input = T>>(
         self,

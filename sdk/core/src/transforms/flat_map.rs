@@ -1,6 +1,6 @@
 //! The `flat_map` transform, which replaces each element with the items of an iterator.
 //!
-//! The output is emitted in batches of bounded size, however many items an iterator yields.
+//! The output is emitted in batches of limited size, however many items an iterator yields.
 //!
 //! Elements move between steps in *batches*, which are like Beam's bundles. A batch's `columns`
 //! hold the event time, window and pane of each element (or *row*), and the *control messages*,
@@ -19,6 +19,7 @@ use crate::model::batch::{AnyBatch, Cursor};
 /// `batch_size` outputs, and continues in `resume`.
 struct FlatMapOperator<T, I: Iterator, F> {
     expand: Arc<F>,
+    /// The input batch, and the position up to which it has been processed.
     input: Cursor<T>,
     /// The remaining items of the element that was being expanded when the output batch filled up.
     unfinished: Option<I>,
@@ -97,6 +98,8 @@ impl<T: Element> PCollection<T> {
         I: IntoIterator<Item: Element, IntoIter: Send + 'static>,
     {
         let body = flat_map_body(move |element| Ok(expand(element).into_iter()));
+        // `then` adds a step that reads this collection. `Mapping::Any` declares that the step
+        // computes its results from the element alone.
         self.then("flat_map", Kind::Map(Mapping::Any), body)
     }
 

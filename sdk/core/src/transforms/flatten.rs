@@ -1,9 +1,9 @@
 //! The `flatten` transform: the union of several collections.
 //!
-//! Flattening does not shuffle. The steps that follow the flatten are copied into the stage of each
-//! input. The flatten operator merges watermarks and other control messages only for inputs that
-//! are in the same stage. For inputs in different stages, the next shuffle merges the control
-//! messages.
+//! Flattening does not shuffle. Instead, the flatten and the steps that follow it, up to the next
+//! shuffle, are copied into each stage that has one of the inputs. Each copy of the flatten
+//! operator merges the watermarks and other control messages of the inputs in its own stage. The
+//! next shuffle merges the control messages of the different stages.
 //!
 //! A *stage* is the chain of steps between two shuffles, which run on one thread. A *control
 //! message* is a signal, such as a watermark, that travels between the elements of a batch
@@ -21,10 +21,12 @@ use crate::time::Timestamp;
 
 /// The operator that forwards the batches of all inputs and merges their control messages.
 struct FlattenOperator {
+    /// Combines the inputs' control messages, for example into the minimum of their watermarks. It
+    /// drops `Settled` messages.
     merger: WatermarkMerger,
     /// The number of [`ControlMessage::Settled`] messages received on each input. That message
-    /// marks the end of the output of a trigger firing, so the message is forwarded only when every
-    /// input has delivered it.
+    /// marks the end of the output of a trigger firing. Several inputs can carry output of the same
+    /// firing, so the message is forwarded only when every input has delivered it.
     settled_counts: Vec<usize>,
 }
 
@@ -91,6 +93,7 @@ impl Pipeline {
         &self,
         collections: impl IntoIterator<Item = PCollection<T>>,
     ) -> PCollection<T> {
+        // `foreign` gets the collections that belong to another pipeline.
         let (inputs, foreign): (Vec<_>, Vec<_>) = collections
             .into_iter()
             .partition(|other| self.is(&other.pipeline));
@@ -99,6 +102,8 @@ impl Pipeline {
         }
         let body = StepBody::Fused(Arc::new(|setup| {
             Ok(Box::new(FlattenOperator {
+                // `setup.inputs` is the number of inputs in this stage. `idle_after` is the time
+                // without elements after which a source stops holding the watermark back.
                 merger: WatermarkMerger::new(setup.inputs, setup.input.idle_after),
                 settled_counts: vec![0; setup.inputs],
             }))

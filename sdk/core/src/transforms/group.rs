@@ -31,15 +31,20 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         seed: Option<fn() -> K>,
         keeps_too_late: bool,
     ) -> PCollection<(K, C::Output)> {
+        // A restore uses this information to detect a changed pipeline. The sampler stores samples
+        // of the grouping's input and output, which show whether the closures between two groupings
+        // have changed.
         let info = GroupingInfo {
             combiner: combiner.name(),
             sampler: Sampler::new::<(K, V), (K, C::Output)>(),
         };
+        // A step's body holds the factories of its operators.
         let body = grouping::body(combiner, seed);
         let outputs = if keeps_too_late { 2 } else { 1 };
         let step = self.add_step(name, Kind::Grouping, outputs, body);
         self.pipeline.builder().steps[step].grouping = Some(info);
-        // `key_inspector` holds the functions with which tools inspect the step's keys and state.
+        // `key_inspector` holds the functions that show the step's keys and values in status
+        // reports.
         self.pipeline.builder().steps[step].key_inspector =
             Some(KeyInspector::of_grouping::<K, V, C::Output>());
         PCollection::at(&self.pipeline, step, 0)
@@ -189,6 +194,7 @@ impl<T: Data> PCollection<T> {
         name: &str,
         combiner: C,
     ) -> PCollection<C::Output> {
+        // Until this guard is dropped, new steps are part of the composite transform of this name.
         let _nesting = self.pipeline.nest(name);
         self.combine_paired(
             |value| ((), value),
@@ -294,6 +300,7 @@ impl<T: Key> PCollection<T> {
     #[track_caller]
     pub fn distinct(self) -> Self {
         let _nesting = self.pipeline.nest("distinct");
+        // A pane that has no elements has the count 0.
         self.count_per_element()
             .filter_map(|(element, count)| (count > 0).then_some(element))
     }
@@ -324,7 +331,8 @@ impl<T: Element> PCollection<T> {
     /// assert_eq!(too_late.take(), [(4, at("12:05"))]);
     /// ```
     ///
-    /// This method overrides the window's [`too_late`](crate::window::Window::too_late) policy.
+    /// This method overrides the window's [`too_late`](crate::window::Window::too_late) policy,
+    /// which would drop such elements or fail the job.
     ///
     /// An element produces one [`Pane`] record for each window that it missed. The record holds
     /// that window, the element's event time, and whether the element is a retraction (a copy that

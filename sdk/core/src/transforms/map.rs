@@ -41,7 +41,8 @@ fn retain<T, E>(batch: Batch<T>, keep: impl Fn(&T) -> Result<bool, E>) -> Result
 }
 
 impl<T: Element> PCollection<T> {
-    /// Adds a step that applies `function` to each whole batch.
+    /// Adds a step that applies `function` to each whole batch. `kind` tells validation what the
+    /// function may read and change.
     #[track_caller]
     pub(super) fn each_batch<U: Element>(
         self,
@@ -256,8 +257,9 @@ impl<K: Element, V: Element> PCollection<(K, V)> {
     /// Works like [`map_values`](Self::map_values), but the closure also receives the key and the
     /// window.
     ///
-    /// [`upserts`](Self::upserts) may follow this step, because the keys cannot change. By
-    /// contrast, `upserts` may not follow `map_with`, which could change the keys.
+    /// [`upserts`](Self::upserts), which converts panes into changes to a table with one row per
+    /// key and window, may follow this step, because the keys cannot change. By contrast, `upserts`
+    /// may not follow `map_with`, which could change the keys.
     #[track_caller]
     pub fn map_values_with<U: Element>(
         self,

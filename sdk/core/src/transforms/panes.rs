@@ -42,8 +42,8 @@ impl<T: Element> PCollection<T> {
 
     /// Implements [`final_values`](Self::final_values) for a collection without retractions.
     ///
-    /// The crate `panewise-testing` calls this method directly, because that crate cannot require
-    /// serializable elements.
+    /// The crate `panewise-testing` calls this method directly, because `final_values` requires
+    /// serializable elements and that crate's callers may not have them.
     #[doc(hidden)]
     #[track_caller]
     pub fn closing_panes(self) -> Self {
@@ -95,9 +95,9 @@ impl<K: Element + PartialEq, V: Element> PCollection<(K, V)> {
     /// A retraction and the value that replaces it become one upsert. A retraction without a
     /// replacement becomes a delete.
     ///
-    /// The input must come from a grouping by key or from [`latest_per_key`](Self::latest_per_key),
-    /// with only `map_values` and `filter` steps in between. Only then is each row known to have a
-    /// single value.
+    /// The input must come from a grouping by key or from [`latest_per_key`](Self::latest_per_key)
+    /// (which keeps each key's latest value), with only `map_values` and `filter` steps in between.
+    /// Only then is each row known to have a single value.
     #[track_caller]
     pub fn upserts(self) -> PCollection<Upsert<K, V>> {
         self.each_batch("upserts", Kind::Upserts, |batch| Ok(to_upserts(batch)))
@@ -174,10 +174,14 @@ impl<T: Data> PCollection<T> {
             return self.closing_panes();
         }
         let _nesting = self.pipeline.nest("final_values");
-        // The grouping cancels each retraction against its original, so equal values need equal
-        // keys. Unequal values get different keys, because state is spilled to disk key by key. The
-        // key is therefore a hash of the value. A job whose state has revision 0 was first started
-        // by an earlier release, and still uses that release's key, which is the value's key group.
+        // The `group_by_key` below removes each retracted value, so a value and its retraction need
+        // the same key. Unequal values should have different keys, because state is spilled to disk
+        // key by key. The key is therefore a hash of the value.
+        //
+        // The state revision is the version of the rules for deriving keys at the job's first
+        // start. A job with revision 0 was first started by an earlier release, and must keep that
+        // release's key to match its stored state. That key is the value's key group: the same
+        // hash, reduced to one of the partitions of keyed state.
         let revision = self.pipeline.state_revision();
         let key_of = move |value: &T| match revision.get() {
             0 => codec::key_group(value).map(|group| group as u64),

@@ -66,8 +66,9 @@ impl Operator for ProcessingTimeOperator {
                     self.is_streaming = false;
                     columns.control_messages.push((row, message));
                 }
-                // These messages describe the event times that this step replaces, so they are
-                // dropped.
+                // These messages describe the old event times, which this step replaces: their
+                // watermark, a pause in that watermark (`Idle`), and their maximum. So the messages
+                // are dropped.
                 ControlMessage::Watermark(_)
                 | ControlMessage::Idle(_)
                 | ControlMessage::GreatestTime(_) => {}
@@ -133,9 +134,11 @@ impl<T: Element> PCollection<T> {
     /// arrives, and they have no late elements. The result depends on timing, unless the source
     /// [records its processing time](crate::source::Timed::clock).
     ///
-    /// The pipeline fails validation if the input has retractions.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements).
     #[track_caller]
     pub fn with_processing_time(self) -> Self {
+        // A fused step runs on the same thread as the step before it, with no shuffle.
         let body = StepBody::Fused(Arc::new(|setup| {
             let is_streaming = !setup.input.bounded;
             Ok(Box::new(ProcessingTimeOperator {
@@ -145,6 +148,7 @@ impl<T: Element> PCollection<T> {
             }))
         }));
         let output = self.then("with_processing_time", Kind::ProcessingTimeStamps, body);
+        // Declare that the step has state. A restore checks that the kind of state is unchanged.
         output.pipeline.builder().steps[output.port.step].state = Some(StateInfo {
             kind: "clock",
             settings: Vec::new(),

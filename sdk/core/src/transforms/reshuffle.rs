@@ -18,6 +18,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// Elements that come from the same upstream worker stay in order.
     #[track_caller]
     pub fn reshuffle_by_key(self) -> Self {
+        // The router chooses each element's receiving worker. `None` means that it need not check
+        // for late elements. The codec encodes the batches that go to another process. Its second
+        // type parameter is for a second element type, which a reshuffle does not have.
         let router = KeyRouter::<K, V>::factory(None);
         let codec = BatchCodec::of::<(K, V), ()>();
         self.then(
@@ -31,14 +34,16 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
 impl<T: Data> PCollection<T> {
     /// Spreads the elements evenly over the workers, so that the following steps run in parallel.
     ///
-    /// Use it after a stream that has one split (such as one Kafka partition), or after a step that
-    /// expands a few elements into many.
+    /// Use it after a stream that only one worker can read (such as a Kafka topic with one
+    /// partition), or after a step that expands a few elements into many.
     ///
     /// The order of the elements is lost. A later grouping still has a deterministic net result
-    /// (what remains after all panes and retractions), but its individual panes can differ between
-    /// runs. If the input comes from a grouping that emits several panes per window, the panes are
-    /// already spread by key. All the panes of one upstream worker then go to the same downstream
-    /// worker, so that the panes stay in order.
+    /// (what remains once each pane has replaced the earlier panes that it retracts), but its
+    /// individual panes can differ between runs.
+    ///
+    /// The exception is an input from a grouping that emits several panes per window. Those panes
+    /// must stay in order, and the grouping has already spread them by key. So each upstream worker
+    /// sends all of its panes to one downstream worker.
     #[track_caller]
     pub fn reshuffle(self) -> Self {
         let codec = BatchCodec::of::<T, ()>();

@@ -19,6 +19,7 @@ impl<T: Element> PCollection<T> {
     /// [`with_timestamps_within`](Self::with_timestamps_within).
     #[track_caller]
     pub fn with_timestamps(self, time: impl Fn(&T) -> Timestamp + Send + Sync + 'static) -> Self {
+        // `bound: None` tells validation that event times may move back by any amount.
         let kind = Kind::Retime { bound: None };
         self.each_batch("with_timestamps", kind, move |mut batch| {
             let new_times = batch.values.iter().map(&time).collect();

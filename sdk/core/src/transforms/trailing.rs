@@ -13,10 +13,11 @@
 //! When a newer value leaves the window, the running aggregate is out of date. The queue is then
 //! rebuilt, which turns all remaining values into older values.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! event-time window: `key_context.state` is a small state value, `key_context.rows` is a sorted
-//! map for state that may be large, and `key_context.call` gives access to times, timers and the
-//! output. A call returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and event-time window: `key_context.state` is a
+//! small state value, `key_context.rows` is a sorted map for state that may be large, and
+//! `key_context.call` gives access to times, timers and the output. `call.invocation` describes the
+//! element or timer that caused the call. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -166,7 +167,8 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// A value that arrives after that is [too late](Self::with_too_late). Once processed, a value
     /// stays in state for `length`.
     ///
-    /// The pipeline fails validation if the input has retractions.
+    /// The pipeline fails validation if the input has retractions (elements that cancel earlier
+    /// elements).
     #[track_caller]
     #[allow(clippy::type_complexity)]
     pub fn trailing<C: CombineFn<V>>(
@@ -198,6 +200,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
             combiner,
             types: PhantomData,
         };
+        // Checkpoints store `description`, to detect that the transform has changed.
         let results = self.keyed("trailing", description, spec, keyed_fn);
         if length_micros == 0 {
             results.pipeline.builder().add_validation_error(
@@ -222,8 +225,9 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
     /// assert_eq!(sums.take(), [(1, 1), (2, 3), (4, 6)]);
     /// ```
     ///
-    /// Values are ordered as in [`sliding_windows_of`](Self::sliding_windows_of). Each key keeps
-    /// `count` values in state until its event-time window expires.
+    /// Values are ordered as in [`sliding_windows_of`](Self::sliding_windows_of): by event time if
+    /// the input has event times and a watermark, and otherwise by arrival. Each key keeps `count`
+    /// values in state until its event-time window expires.
     #[track_caller]
     #[allow(clippy::type_complexity)]
     pub fn trailing_count<C: CombineFn<V>>(

@@ -23,6 +23,7 @@ use crate::operators::each_batch::EachBatch;
 /// The operator that assigns windows. It emits one copy of an element for each of its windows.
 struct AssignWindows<T> {
     function: Arc<dyn WindowFn>,
+    /// The input batch, and the position up to which it has been processed.
     input: Cursor<T>,
     /// A reusable buffer for the windows of one element.
     assigned: Vec<Interval>,
@@ -84,6 +85,7 @@ impl<T: Element + Clone> PCollection<T> {
         let factory: OperatorFactory = Arc::new(move |setup| {
             Ok(match &function {
                 // Only the trigger or other settings change, so the elements keep their windows.
+                // This operator passes each batch on unchanged.
                 None => Box::new(EachBatch::new(Ok)),
                 // A step before the next grouping reads the windows, so assign them here.
                 Some(function) if setup.needs.windows && !function.is_global() => {
@@ -140,6 +142,7 @@ impl<T: Element + Clone> PCollection<T> {
         // If `with_too_late` has asked for the elements of expired windows, pass that request on to
         // the grouping that follows.
         let too_late = self.too_late.clone();
+        // `ByElement` is a merging window function that leaves the assignment to this step.
         let kind = Kind::Window(Window::new(ByElement));
         let mut windowed = self.each_batch("sessions_by", kind, move |mut batch: Batch<T>| {
             let window_of = |(row, value)| {

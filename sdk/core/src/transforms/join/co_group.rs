@@ -73,6 +73,7 @@ impl Pipeline {
     /// In every other respect it behaves like [`group_by_key`](PCollection::group_by_key).
     #[track_caller]
     pub fn co_group<C: CoGroup>(&self, collections: C) -> C::Output {
+        // Until this guard is dropped, new steps are part of the composite transform of this name.
         let _nesting = self.nest("co_group");
         collections.co_group(self)
     }

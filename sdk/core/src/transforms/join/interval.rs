@@ -7,12 +7,14 @@
 //! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
 //! the values of the other input that it matches.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
-//! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
-//! may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
-//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
-//! The last argument of `emit_with_sign` says whether the output is a retraction.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key: `key_context.state` is a small state value,
+//! `key_context.rows` is a sorted map for state that may be large, and `key_context.call` gives
+//! access to times, timers and the output. `call.invocation` describes the element or timer that
+//! caused the call. A call returns `Ok(None)` when it has no work left. Once the batch (bundle) of
+//! output elements has reached its size limit, the call returns `Ok(Some(..))` instead, and is
+//! continued by `resume`. The last argument of `emit_with_sign` says whether the output is a
+//! retraction.
 
 use std::marker::PhantomData;
 
@@ -27,8 +29,8 @@ use crate::time::Timestamp;
 /// The name of the event-time timer that evicts values.
 const EVICTION_TIMER: &str = "evict";
 
-/// The key under which a value is stored: its input number, its event time in microseconds, and its
-/// sequence number.
+/// The key under which a value is stored in `key_context.rows`, as opposed to the join's key: its
+/// input number, its event time in microseconds, and its sequence number.
 type RowKey = (usize, i64, u64);
 
 /// The inclusive range of a partner's event time minus the value's own event time, in microseconds.
@@ -134,6 +136,8 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
                 && !has_matched
                 && self.keeps_unmatched[input]
             {
+                // An unmatched row has the time of the value's last possible match, or the value's
+                // own event time if that is later. `END` is the last instant of the global window.
                 let time = last_match_time
                     .max(Timestamp::from_micros(micros))
                     .min(Timestamp::END);
@@ -179,6 +183,7 @@ impl<K: Key, L: Data, R: Data> IntervalJoin<K, L, R> {
             }
             let (_, partner_micros, _) = partner_key;
             let time = Timestamp::from_micros(micros.max(partner_micros));
+            // `owned_key` returns a copy of the join's key.
             let row = (key_context.call.owned_key(), value.joined_with(partner));
             key_context.call.emit_with_sign(row, time, false);
             if rows_to_flag.is_empty() && !value_has_matched {

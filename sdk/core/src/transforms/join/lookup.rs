@@ -2,9 +2,10 @@
 //! matches at most one right value. A *retraction* is an element that cancels an equal, earlier
 //! element.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
-//! `key_context.state` is its state, and `key_context.call` gives access to times and the output. A
-//! call returns `Ok(None)` when it has no work left.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key: `key_context.state` is its state, and
+//! `key_context.call` gives access to times and the output. `call.invocation` describes the element
+//! or timer that caused the call. A call returns `Ok(None)` when it has no work left.
 
 use std::marker::PhantomData;
 
@@ -100,6 +101,7 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
         }
 
         let spec = KeyedSpec {
+            // Left values wait until the table has been loaded.
             waits_for_lookup_side: true,
             accepts_retractions: [false, true],
             // The table may have several panes per window, even if later panes do not retract
@@ -115,7 +117,8 @@ impl<K: Key, L: Data, R: Data> Lookup<K, L, R> {
             "a join to the latest value"
         };
         let rows = self.join.add_keyed_step(description.into(), spec, keyed_fn);
-        // An *origin* is the nearest upstream step that groups by key and window.
+        // An *origin* is the nearest upstream step that groups by key and window. The method below
+        // finds an origin that emits several panes per window without retracting them.
         let table_has_discarding_panes = !table.bounded
             && table
                 .multi_pane_origin_without_retractions()

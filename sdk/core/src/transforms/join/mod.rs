@@ -1,7 +1,7 @@
 //! Joins of two keyed collections, and co-groups of several.
 //!
 //! Start with [`PCollection::join`], choose a rule for which values *match*, and then choose an
-//! inner or outer join. Output is emitted in batches (bundles) of bounded size, however many
+//! inner or outer join. Output is emitted in batches (bundles) of limited size, however many
 //! matches one value has.
 //!
 //! A *grouping* is a step that groups by key and window, such as `group_by_key`. A *retraction* is
@@ -135,9 +135,11 @@ pub struct Join<K, L, R> {
 
 /// The rule for which values with the same key match.
 enum MatchRule {
+    /// Values match if they are in the same window.
     Window,
-    /// The bounds limit the right value's event time relative to the left value's event time.
+    /// Values match if the right value's event time minus the left value's is within these bounds.
     Interval(TimeBounds),
+    /// Any two values match, as long as neither has been retracted.
     Tables,
 }
 
@@ -244,13 +246,15 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
     /// ```
     #[track_caller]
     pub fn either(self) -> PCollection<(K, Either<L, R>)> {
+        // Until this guard is dropped, new steps are part of the composite transform of this name.
         let _nesting = self.left.pipeline.nest("either");
         let [left, right] = self.tag_inputs();
         left.flatten_with(right)
     }
 
     /// Adds a step that shuffles both inputs by key, and calls `keyed_fn` with each value and its
-    /// key's state. Checkpoints store `description`, to detect that the join has changed.
+    /// key's state. Checkpoints store `description`, to detect that the join has changed. `spec`
+    /// tells validation and the operator what `keyed_fn` needs and can handle.
     #[track_caller]
     fn add_keyed_step<J: KeyedFn<Key = K, Input = Either<L, R>>>(
         self,
@@ -263,11 +267,13 @@ impl<K: Key, L: Data, R: Data> Join<K, L, R> {
         let keeps_too_late = too_late_senders.each_ref().map(Option::is_some);
         let [left, right] = self.tag_inputs();
         let spec = KeyedSpec {
+            // Keep one state for all of a key's windows, and emit into the global window.
             ignores_windows: true,
             ..spec
         };
         let (rows, too_late) = keyed::add(
             &pipeline,
+            // "match" is the step's name.
             ("match", description),
             vec![left.port, right.port],
             keeps_too_late,

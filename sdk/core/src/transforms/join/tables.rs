@@ -10,12 +10,14 @@
 //! An *input number* is 0 for the left input and 1 for the right input. A value's *partners* are
 //! the other input's values with the same key.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key:
-//! `key_context.state` is a small state value, `key_context.rows` is a sorted map for state that
-//! may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. Once the batch (bundle) of output elements has
-//! reached its size limit, the call returns `Ok(Some(..))` instead, and is continued by `resume`.
-//! The last argument of `emit_with_sign` says whether the output is a retraction.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key: `key_context.state` is a small state value,
+//! `key_context.rows` is a sorted map for state that may be large, and `key_context.call` gives
+//! access to times, timers and the output. `call.invocation` describes the element or timer that
+//! caused the call. A call returns `Ok(None)` when it has no work left. Once the batch (bundle) of
+//! output elements has reached its size limit, the call returns `Ok(Some(..))` instead, and is
+//! continued by `resume`. The last argument of `emit_with_sign` says whether the output is a
+//! retraction.
 
 use std::marker::PhantomData;
 
@@ -27,8 +29,9 @@ use crate::model::pane::machine::unmatched_retraction;
 use crate::operators::keyed::{CallResult, KeyedContext, KeyedFn, KeyedSpec};
 use crate::time::Timestamp;
 
-/// The key under which a value is stored: its input number, its encoding, and its sequence number.
-/// A retraction finds the value by the encoding.
+/// The key under which a value is stored in `key_context.rows`, as opposed to the join's key: its
+/// input number, its encoding, and its sequence number. A retraction finds the value by the
+/// encoding.
 type RowKey = (usize, Encoded, u64);
 
 /// The keyed function that stores both tables' values for one key, and joins each change.
@@ -54,8 +57,10 @@ pub(super) fn join<K: Key, L: Data, R: Data>(
     join: Join<K, L, R>,
     keeps_unmatched: [bool; 2],
 ) -> PCollection<(K, JoinedRow<L, R>)> {
+    // Checkpoints store this description, to detect that the join has changed.
     let description = format!("a join of tables that keeps {keeps_unmatched:?}");
     let spec = KeyedSpec {
+        // Both inputs may have retractions, and the output has retractions.
         accepts_retractions: [true; 2],
         retracts: true,
         ..KeyedSpec::default()
@@ -116,7 +121,8 @@ impl<K: Key, L: Data, R: Data> KeyedFn for TableJoin<K, L, R> {
                 counts[input] == 1
             };
             // This is the smallest possible row key of the other input, since no encoding is empty.
-            // An empty vector would also do, but some CPUs compare an empty vector very slowly.
+            // An empty vector would also sort before all encodings, but some CPUs compare an empty
+            // vector very slowly.
             let next_partner = (other_input, Encoded(vec![0]), 0);
             return self.resume(
                 key_context,

@@ -49,6 +49,7 @@ impl<V: Data> CombineFn<V> for ToValues {
         values.extend(other);
     }
 
+    /// Merges values that arrived later, and keeps them after `values`.
     fn append(&self, values: &mut Values<V>, later: Values<V>) {
         values.extend(later);
     }
@@ -88,11 +89,14 @@ pub(super) fn join<K: Key, L: Data, R: Data, T: Data>(
     to_output: impl Fn(JoinedRow<L, R>) -> Option<T> + Copy + Send + Sync + 'static,
 ) -> PCollection<(K, T)> {
     let pipeline = join.left.pipeline.clone();
+    // An input has a sender if the user's `with_too_late` call has asked for that input's elements
+    // of expired windows.
     let too_late_senders = join.too_late_senders();
     let keeps_too_late = too_late_senders.iter().any(Option::is_some);
     let [left, right] = join.tag_inputs();
     let both = left.flatten_with(right);
     let input = both.info();
+    // "match" is the step's name. `None` means that no key gets a result if the input is empty.
     let groups = both.grouping("match", ToValues, None, keeps_too_late);
     let step = groups.port.step;
     if keeps_too_late {
@@ -152,12 +156,12 @@ fn cross_product<K: Key, L: Data, R: Data, T>(
     let right_count = values.len() - left_count;
     // If an input has no values and the other input's unmatched values are kept, the empty input
     // contributes a single `None` to the product.
-    let left_slots = if keeps_unmatched[RIGHT] {
+    let left_choices = if keeps_unmatched[RIGHT] {
         left_count.max(1)
     } else {
         left_count
     };
-    let right_slots = if keeps_unmatched[LEFT] {
+    let right_choices = if keeps_unmatched[LEFT] {
         right_count.max(1)
     } else {
         right_count
@@ -165,7 +169,7 @@ fn cross_product<K: Key, L: Data, R: Data, T>(
     let mut remaining_rows = if values.is_empty() {
         0
     } else {
-        left_slots * right_slots
+        left_choices * right_choices
     };
     let mut left_index = 0;
     let mut right_index = 0;
@@ -184,7 +188,7 @@ fn cross_product<K: Key, L: Data, R: Data, T>(
             .cloned()
             .and_then(Either::into_right);
         right_index += 1;
-        if right_index == right_slots {
+        if right_index == right_choices {
             right_index = 0;
             left_index += 1;
         }

@@ -42,8 +42,8 @@ pub(super) type AsyncFunction<T, U> =
 const QUEUE_ENTRIES_PER_CALL: usize = 16;
 
 /// The interval at which the operator asks to be resumed while calls are in flight. A gap of more
-/// than twice this interval means that the job was stalled and no future was polled, so the excess
-/// does not count towards timeouts.
+/// than twice this interval means that the job was stalled and no future was polled, so the part of
+/// the gap beyond twice the interval does not count towards timeouts.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An entry of the operator's queue.
@@ -67,7 +67,7 @@ struct PendingCall<T> {
     metadata: ElementMetadata,
     /// The number of tries started so far.
     tries: u32,
-    /// The time at which the running try times out. If no try is running, the time at which the
+    /// The time at which the running try times out or, if no try is running, the time at which the
     /// next try starts.
     due: Timestamp,
     /// The handle that cancels the running try, if there is one.
@@ -177,6 +177,7 @@ impl<T: Element + Clone, U: Element> AsyncMapOperator<T, U> {
                 self.queue.push_back(QueueEntry::ControlMessage(message));
                 continue;
             }
+            // There is one timer for each pending call.
             if self.timers.len() >= self.settings.concurrency {
                 break;
             }

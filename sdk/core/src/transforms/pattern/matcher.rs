@@ -10,14 +10,16 @@
 //! A *negated* step (`not_next` or `not_followed_by`) takes no event. An event that satisfies its
 //! condition *violates* the step, which ends the run. A run's *deadline* is the event time at which
 //! it times out. *Contiguity* says which events may come between two taken events: none (`Strict`),
-//! those that do not satisfy the step (`Relaxed`), or any. The *skip rule* is Flink's after-match
-//! skip strategy.
+//! those that do not satisfy the step (`Relaxed`), or any. `not_next` is a negated `Strict` step,
+//! and `not_followed_by` is a negated `Relaxed` step. The *skip rule* is Flink's after-match skip
+//! strategy: it says which other matches and runs each emitted match discards.
 //!
-//! A *keyed function* (`KeyedFn`) is called with a `key_context`, the context of one key and
-//! window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for state
-//! that may be large, and `key_context.call` gives access to times, timers and the output. A call
-//! returns `Ok(None)` when it has no work left. The last argument of `emit_with_sign` says whether
-//! the output is a retraction.
+//! A *keyed function* (`KeyedFn`) is the SDK's internal form of a stateful `DoFn`. It is called
+//! with a `key_context`, the context of one key and window: `key_context.state` is a small state
+//! value, `key_context.rows` is a sorted map for state that may be large, and `key_context.call`
+//! gives access to times, timers and the output. `call.invocation` describes the element or timer
+//! that caused the call. A call returns `Ok(None)` when it has no work left. The last argument of
+//! `emit_with_sign` says whether the output is a retraction.
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
@@ -193,6 +195,8 @@ impl<K: Key, V: Data> Matcher<K, V> {
                 runs.push(Run::new(taken.clone(), target, 0));
             }
         }
+        // A fork at the end of the pattern is a match at once, unless negated steps remain to be
+        // checked. Such a fork is the last one, and is moved from `runs` to `matches`.
         let is_complete = runs[first_fork..].last().is_some_and(|fork| {
             fork.target == steps.len() && self.negated_steps(fork).next().is_none()
         });
@@ -226,6 +230,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
         let can_ignore_event = match self.pattern.steps.get(run.target) {
             Some(step) => {
                 outcome.takes_event = satisfies(step);
+                // `inner_contiguity` applies between the events of a step that repeats.
                 let contiguity = if run.count > 0 {
                     step.inner_contiguity
                 } else {
@@ -304,6 +309,7 @@ impl<K: Key, V: Data> Matcher<K, V> {
     /// Returns the event time at which a run times out, if the pattern has a time limit.
     fn deadline(&self, key_context: &KeyedContext<'_, Self>, run: &Run) -> Option<Timestamp> {
         let (start_time, _) = key_context.rows.get(&run.first_event())?;
+        // `within` is the pattern's time limit.
         Some(*start_time + self.pattern.within?)
     }
 
@@ -495,7 +501,7 @@ impl<K: Key, V: Data> KeyedFn for Matcher<K, V> {
         self.store_runs(key_context, runs)
     }
 
-    /// Runs when the window or the input ends. Times out all remaining runs.
+    /// Times out all remaining runs when the window or the input ends.
     fn expire(&self, key_context: &mut KeyedContext<'_, Self>) -> CallResult<Self> {
         let mut runs = key_context.state.take().unwrap_or_default();
         while !runs.is_empty() {

@@ -435,6 +435,7 @@ impl<K: Key, V: Data> PCollection<(K, V)> {
         emits_timeouts: bool,
     ) -> PCollection<MatchResult<K, V>> {
         let steps: Vec<String> = pattern.steps.iter().map(Step::stored_description).collect();
+        // Checkpoints store this description, to detect that the pattern has changed.
         let description = format!("the pattern {}", steps.join(", "));
         let validation = pattern.validate();
         let spec = KeyedSpec {

@@ -1,5 +1,5 @@
-//! A source that reads a finite *history* from one source, and then switches to a *live* stream
-//! from another source, like Flink's `HybridSource`.
+//! A source that reads a *history* (an input that ends, such as files) from one source, and then
+//! switches to a *live* stream from another source, like Flink's `HybridSource`.
 //!
 //! A *split* is the part of a source's input that one reader reads. A reader's `rest` is the unread
 //! part of its split, which checkpoints store. A reader writes its output into a `Chunk`, which is
@@ -90,7 +90,8 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
         let history = self.history.info();
         let live = self.live.info();
         // `rereading` says whether a source can go back to a checkpoint's position. The combined
-        // source takes the live source's limit, or the history's limit if the live source has none.
+        // source takes the live source's value, or the history's value if the live source can
+        // always go back.
         let rereading = if live.rereading == Rereading::Always {
             history.rereading
         } else {
@@ -99,6 +100,7 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
         SourceInfo {
             // The source gains splits while it is read, through `discover`.
             grows: true,
+            // Only this process can read a local source, so it cannot run on a cluster.
             is_local: history.is_local || live.is_local,
             rereading,
             ..live
@@ -107,7 +109,7 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Self::Split>> {
         validate(&self.history.info(), &self.live.info())?;
-        // An ordered request gives the history a single split.
+        // `ordered` asks for the history as a single split, which is read in order.
         let history = match self.history.splits(SplitRequest {
             ordered: true,
             ..request
@@ -218,6 +220,8 @@ impl<H: Source, L: Source<Item = H::Item>> Source for Backfill<H, L> {
 fn validate(history: &SourceInfo, live: &SourceInfo) -> Result<()> {
     // `Error::refused` creates a validation error with the given code.
     let invalid = |cause, help| Err(Error::refused("invalid", cause).help(help));
+    // `finite` means that the source ends. A replay is finite, but does not count as bounded,
+    // because it is processed as a stream.
     if !history.finite {
         return invalid("the history never ends", "read the history from files");
     }
@@ -233,6 +237,7 @@ fn validate(history: &SourceInfo, live: &SourceInfo) -> Result<()> {
             "call `replay` on the history, and `watermark_lag` on the stream",
         );
     }
+    // `clock` says whether processing time is the wall clock, or is taken from the elements.
     if history.clock != live.clock {
         return invalid(
             "only one of the history and the live stream has a recorded clock",

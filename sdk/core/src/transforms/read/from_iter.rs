@@ -38,7 +38,8 @@ impl<T> TakeOnce<T> {
 /// A bounded source that reads the items of an iterator.
 ///
 /// The source passes items on only when it has filled a whole batch (bundle), or when the iterator
-/// ends. For an iterator that blocks while it waits for items, use `LiveIter` instead.
+/// ends. For an iterator that blocks while it waits for items, use the unbounded source `LiveIter`
+/// instead.
 ///
 /// A job that resumes from a checkpoint skips the items that it has already read, so the iterator
 /// must yield the same items in every run.
@@ -162,6 +163,7 @@ impl<I: Iterator + Send> Reader<I::Item, usize> for IterReader<I> {
         let room = chunk.room();
         chunk.extend(self.items.by_ref().take(room));
         self.items_read += room - chunk.room();
+        // If the chunk still has room for more elements, the iterator has ended.
         Ok(if chunk.room() > 0 {
             Read::Done
         } else {

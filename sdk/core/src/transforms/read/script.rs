@@ -40,8 +40,8 @@ pub struct Input<T> {
 }
 
 impl<T> Input<T> {
-    /// Creates an input. The name appears in transcripts (the tables of panes that `panes_of`
-    /// returns), and must be unique within a script.
+    /// Creates an input. The name appears in the table of panes that `panes_of` returns to a test,
+    /// and must be unique within a script.
     pub const fn named(name: &'static str) -> Self {
         Self {
             name,
@@ -150,6 +150,8 @@ impl Script {
     /// time. Otherwise one input may overtake another.
     #[track_caller]
     pub fn read(&self, pipeline: &Pipeline) -> Inputs {
+        // Every step, including a watermark advance, travels as an element. `play_steps` applies
+        // the step's real time, so the event time here is a placeholder.
         let mut source: TestStream<InputStep> = self
             .steps
             .iter()

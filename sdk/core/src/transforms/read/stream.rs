@@ -32,9 +32,9 @@ const QUIET_PERIOD: Duration = Duration::from_secs(1);
 /// The time after which the reader gives up on a stream that cannot be closed and keeps yielding
 /// items, so that the job can end.
 const MAX_DRAIN_TIME: Duration = Duration::from_secs(5);
-/// The number of items that a drain reads, even beyond [`MAX_DRAIN_TIME`], from a stream that
-/// cannot be closed and has not been empty at any point of the drain. This minimum does not apply
-/// to a stop.
+/// The least number of items that a drain reads before it gives up on a stream that cannot be
+/// closed, even if reading them takes longer than [`MAX_DRAIN_TIME`]. This minimum applies only
+/// while the stream has always had an item ready during the drain, and does not apply to a stop.
 const MIN_DRAINED_ITEMS: usize = 1 << 20;
 
 /// An unbounded source that reads the items of a [`Stream`].
@@ -83,6 +83,7 @@ impl<S: Stream<Item: Element> + Send + 'static> Source for FromStream<S> {
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
+            // The source cannot go back to a checkpoint's position.
             rereading: Rereading::Never,
             // The stream exists only in this process.
             is_local: true,
@@ -187,6 +188,7 @@ impl DrainProgress {
         if new_items > 0 {
             self.quiet_since = None;
         }
+        // `is_stopping` is true for a stop, and false for a drain.
         let min_items = if self.has_been_empty || chunk.attempt.is_stopping() {
             self.queued_items
         } else {
@@ -242,7 +244,8 @@ impl<S: Stream<Item: Send> + Send + 'static> Reader<S::Item, ()> for StreamReade
             InputStream::FuturesUnbounded(receiver) => receiver.close(),
             InputStream::TokioBounded(receiver) => receiver.close(),
             InputStream::TokioUnbounded(receiver) => receiver.close(),
-            // An infinite stream generates its items on demand, so it has none queued.
+            // A stream whose size hint is infinite generates its items on demand, so it has none
+            // queued.
             InputStream::Other(stream) if stream.size_hint().0 == usize::MAX => return false,
             InputStream::Other(stream) => {
                 let (queued_items, _) = stream.size_hint();

@@ -158,7 +158,10 @@ impl<T: Element + Clone + Sync> Source for TestStream<T> {
             bounded: self.bounded,
             // Processing time comes from the script instead of the wall clock.
             clock: Clock::Recorded,
+            // The script ends, even if it is processed as a stream.
             finite: true,
+            // With an `Exact` watermark, an element for an expired window fails the job, unless the
+            // window's settings say otherwise.
             ..SourceInfo::unbounded(Watermark::Exact)
         }
     }
@@ -197,6 +200,7 @@ impl<T: Send> Reader<T, usize> for TestStreamReader<T> {
             // the input that existed at the start. Report that immediately, so that no transform
             // waits. The script alone decides the order in which a table and a stream arrive.
             chunk.batch.push_control_message(ControlMessage::CaughtUp);
+            // After a restore, announce the number of the step at which the script continues.
             if self.steps_played > 0 {
                 chunk
                     .batch

@@ -51,8 +51,9 @@ impl Source for Ticks {
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
-            // An idle source would be left out of later steps' watermarks. This source never counts
-            // as idle, so later steps wait for its watermark between ticks.
+            // A source that has had no elements for `idle_after` is idle, and is left out of later
+            // steps' watermarks. This source never counts as idle, so later steps wait for its
+            // watermark between ticks.
             idle_after: None,
             ..SourceInfo::unbounded(Watermark::Exact)
         }
@@ -60,6 +61,7 @@ impl Source for Ticks {
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<Timestamp>> {
         if self.period < Duration::from_millis(1) {
+            // `refused` creates a validation error with the given code.
             return Err(
                 Error::refused("invalid", "the tick period is under a millisecond")
                     .help("use a period of at least one millisecond"),

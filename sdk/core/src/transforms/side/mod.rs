@@ -120,10 +120,11 @@ fn router_factory<T: Data, V: SideView>() -> OperatorFactory {
                 clone_batch: AnyBatch::clone_as::<V::Item>,
             }));
         }
-        // A pane may be stored in a checkpoint while it waits for the side input. Its retraction
-        // must reach the same instance, even after a restore with a different parallelism, so an
-        // input with several panes per window goes entirely to instance 0 if the job has
-        // checkpoints (`is_durable`).
+        // A pane of the main input may be stored in a checkpoint while it waits for the side input.
+        // The pane's retraction must reach the same instance, even after a restore with a different
+        // parallelism. Instance 0 keeps its waiting elements at any parallelism. So if the job has
+        // checkpoints (`is_durable`), a main input with several panes per window goes entirely to
+        // instance 0.
         if setup.input_infos[MAIN_INPUT].has_several_panes() && setup.instance.attempt.is_durable {
             // This operator passes each batch unchanged to receiver 0.
             return Ok(Box::new(EachBatch::new(Ok)));
@@ -157,14 +158,18 @@ impl<T: Data> PCollection<T> {
         let body = StepBody::Shuffled {
             router: router_factory::<T, V>(),
             operator,
+            // The codec encodes the batches of either input that go to another process.
             batch_codec: Some(BatchCodec::of::<T, V::Item>()),
         };
         let kind = Kind::Side {
+            // `FORM` names the kind of side input: "value", "list" or "map".
             is_list: V::FORM == "list",
             needs_order: false,
         };
         let mut builder = self.pipeline.builder();
         let step = builder.add(name, kind, vec![self.port, side.port], 1, body);
+        // A restore checks that the form and the inputs' windows are unchanged. Every instance
+        // restores the whole of `shared_table`, the part of the state that holds the side input.
         builder.steps[step].state = Some(StateInfo {
             kind: "side input",
             settings: vec![("form", V::FORM.into())],

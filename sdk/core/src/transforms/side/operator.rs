@@ -1,9 +1,11 @@
 //! The operator that calls the user's function with each element of the main input and a *view* of
 //! a side input: the `Option`, `Vec` or `HashMap` that holds one window of the side input.
 //!
-//! Each main element reads one window of the side input. If that window is not *ready* (see
-//! [`SideInput`](super::SideInput)), the element waits in state, and holds the output watermark,
-//! until the window is ready.
+//! Each main element reads one window of the side input. That window is *ready* once the side
+//! input's watermark has passed its end. A side input that is a stream in the global window instead
+//! waits for its sources to emit all the input that existed when they were opened.
+//! [`SideInput`](super::SideInput) has the exact rules. Until the window is ready, the element
+//! waits in state, and holds the output watermark back.
 //!
 //! The side input is broadcast, so every instance of the operator has all of it. Only instance 0
 //! writes the side input to checkpoints, and every instance restores from that copy.
@@ -41,9 +43,10 @@ pub(super) const MAIN_INPUT: usize = 0;
 /// The input number of the side input.
 const SIDE_INPUT: usize = 1;
 
-/// The checkpoint table that stores the side input.
+/// The number that marks the side input's records in a checkpoint. The records with one such number
+/// form a *table*.
 pub(super) const SIDE_TABLE: u8 = 2;
-/// The checkpoint table that stores the waiting main elements.
+/// The number of the table that stores the waiting main elements.
 const WAITING_TABLE: u8 = 3;
 
 /// The bit set that contains only key group 0, which instance 0 owns at any parallelism.
@@ -183,6 +186,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         merger.ignore_clock(SIDE_INPUT);
         merger.ignore_watermark(SIDE_INPUT);
 
+        // The policy says what happens to a second value for one window, or for one key of a map.
+        // `changes` is true if a side window can change after it is ready.
         let duplicate_policy = if side.has_retractions() {
             DuplicatePolicy::KeepAll
         } else if side.changes() || side.has_several_panes() {
@@ -190,7 +195,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         } else {
             DuplicatePolicy::Fail
         };
-        let side_backing = StoreConfig {
+        let side_store_config = StoreConfig {
+            // `is_durable` means that checkpoints store the state.
             is_durable: instance.attempt.is_durable && is_first_instance,
             ..StoreConfig::of(&instance.attempt, SIDE_TABLE)
         };
@@ -205,7 +211,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             side: InputState::new(side.strategy.clone()),
             side_windows: SideWindows::new(
                 smallest_key_in(KEY_GROUP_ZERO),
-                side_backing,
+                side_store_config,
                 duplicate_policy,
             ),
             side_is_global_stream: !side.bounded && side.strategy.window.is_global(),
@@ -260,9 +266,9 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
     /// Returns the garbage-collection time: no main element will read a side window that ends at or
     /// before this time.
     ///
-    /// A window that is not ready is always kept. Elements may be waiting for that window at
-    /// another instance, which after a restore gets the window from the copy that instance 0
-    /// stored.
+    /// A window that is not ready is always kept. Even if no element waits for that window here,
+    /// elements may wait for it at another instance. After a restore, that instance gets the window
+    /// from the copy that instance 0 stored.
     fn garbage_collection_time(&self) -> Timestamp {
         let time = self.ready_until().min(self.main.expiry_watermark);
         match self.waiting_by_end.first() {
@@ -275,6 +281,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
     fn process_side_batch(&mut self, batch: Batch<V::Item>) -> Result<()> {
         let mut input = Cursor::from(batch);
         loop {
+            // `run` gives the indexes of the elements up to the next control message.
             for (row, item) in input.run().zip(&mut input.values) {
                 let metadata = input.columns.metadata(row);
                 if self.drop_if_too_late(&self.side, metadata)? {
@@ -381,12 +388,14 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
         metadata: ElementMetadata,
         side_window: Interval,
     ) -> Result<()> {
+        // `slot` finds or adds the entry. `change` returns it, and marks it for the next
+        // checkpoint.
         let (slot, _) = self.waiting.slot((self.state_key, side_window))?;
         if let Some((_, entry)) = self.waiting.change(slot) {
             let (last_sequence, earliest_time) = &mut entry.head;
             *last_sequence += 1;
-            // The queue sorts by (time, rank, sequence). Only the order of arrival matters here, so
-            // the time and the rank are zero.
+            // The queue sorts by three numbers, of which the last is a sequence number. Only the
+            // order of arrival matters here, so the first two are zero.
             entry
                 .queue
                 .insert((0, 0, *last_sequence), (element, metadata));
@@ -453,6 +462,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
             && (self.side.strategy.window.is_global() || self.side_is_idle);
         let reason = "elements wait for its side input, which is idle or has not been loaded";
         self.progress.explain_wait(is_blocked.then_some(reason), cx);
+        // The output may now pass on the input's `CaughtUp` message, if there was one.
         self.progress.finish_input();
         // `Settled` tells later steps that each retraction has been followed by its replacement.
         self.emit(Some(ControlMessage::Settled), cx);
@@ -471,6 +481,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element>> SideInputOperator<T, V, I
                 self.waiting.remove(slot);
             } else {
                 self.waiting_by_end.insert((side_window.end, slot));
+                // `Timestamp::MAX` stands for no hold, so replacing it adds the entry's hold.
                 let mut no_hold = Timestamp::MAX;
                 self.holds
                     .replace(&mut no_hold, earliest_time.unwrap_or(Timestamp::MAX));
@@ -555,7 +566,9 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
     fn snapshot(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         let checkpoint = snapshot.barrier.id;
         let tuning = self.instance.tuning;
-        // Checkpoints are incremental. Each `save` returns the oldest checkpoint that it needs.
+        // Checkpoints are incremental. Each `save` returns the oldest checkpoint whose records are
+        // still needed. With `tuning.checked`, which the `direct` runner sets, the writer verifies
+        // every record instead of a sample.
         let writer = RecordWriter::new(&mut snapshot.records, SIDE_TABLE, tuning.checked);
         let side_needs_since = self
             .side_windows
@@ -574,6 +587,7 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
     fn restore(&mut self, saved: &RestoredState<'_>) -> Result<()> {
         // Read this instance's key groups, and also key group 0, which holds the side input.
         let groups = KeyGroups(saved.groups.0 | KEY_GROUP_ZERO.0);
+        // `replay` calls the closure with each stored record of those key groups, oldest first.
         (saved.replay)(groups, &mut |record| {
             if record.table == usize::from(SIDE_TABLE) {
                 self.side_windows.load(record)
@@ -595,7 +609,8 @@ impl<T: Data, V: SideView, I: Iterator<Item: Element> + Send> Operator
         }
         self.index_restored_elements();
         self.side_windows.finish_restore()?;
-        // Finish the restore. No key needs further work, so the last closure does nothing.
+        // `finish_restore` passes each restored entry to the last closure, so that timers and holds
+        // can be set. The holds are already rebuilt, so that closure does nothing.
         Store::finish_restore(&mut self.waiting, |waiting| waiting, |_, _| Ok(()))
     }
 }

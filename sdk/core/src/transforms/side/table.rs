@@ -162,12 +162,12 @@ impl<T: Element> PCollection<T> {
             }))
         });
         let operator: OperatorFactory = Arc::new(move |setup| {
-            let are_final = setup
+            let are_bounded_without_retractions = setup
                 .input_infos
                 .iter()
                 .all(|input| input.bounded && !input.has_retractions());
             // `is_durable` means that the job has checkpoints.
-            if !are_final || setup.instance.attempt.is_durable {
+            if !are_bounded_without_retractions || setup.instance.attempt.is_durable {
                 let cause = "a table in memory needs bounded inputs without retractions, and a job without checkpoints";
                 return Err(Error::refused("invalid", cause).help("use `map_with_side` or a join"));
             }
@@ -182,10 +182,12 @@ impl<T: Element> PCollection<T> {
         let body = StepBody::Shuffled {
             router,
             operator,
+            // Without a codec, batches cannot be sent to another process.
             batch_codec: None,
         };
         let kind = Kind::Side {
             is_list: false,
+            // The side input must be read in order, because `build` receives its elements in order.
             needs_order: true,
         };
         let inputs = vec![self.port, side.port];

@@ -169,8 +169,8 @@ pub(super) struct SideWindows<V: SideView> {
     state_key: u32,
     views: BTreeMap<WindowKey, CachedView<V>>,
     duplicate_policy: DuplicatePolicy,
-    /// Whether new elements are stored as rows. A map that is not checkpointed, and whose values
-    /// are never replaced, needs only its view.
+    /// Whether new elements are stored as rows. A `HashMap` side input needs only its view if it is
+    /// not checkpointed (`is_durable` is false) and its values are never replaced.
     stores_rows: bool,
     /// The view of a window that has no elements.
     empty_view: V,
@@ -210,6 +210,8 @@ impl<V: SideView> SideWindows<V> {
         time: Timestamp,
         is_retraction: bool,
     ) -> Result<()> {
+        // `slot` finds or adds the entry. `change`, below, returns the entry and marks it for the
+        // next checkpoint.
         let (slot, _) = self.entries.slot((self.state_key, window))?;
         let cached = self
             .views
@@ -274,8 +276,8 @@ impl<V: SideView> SideWindows<V> {
             }
         }
 
-        // A retraction has discarded a list's cached view above, so the retracted element is never
-        // added back here.
+        // Update the cached view, if there is one. A list reaches this point with a view only for
+        // an insertion, because a retraction has discarded the list's view above.
         if let Some(view) = &mut cached.view {
             if is_list {
                 view.insert_item(item.clone());
@@ -340,7 +342,8 @@ impl<V: SideView> SideWindows<V> {
             Some((WindowKey::of(*window), CachedView { slot, view: None }))
         });
         self.views = windows.collect();
-        // Finish the restore. No key needs further work, so the last closure does nothing.
+        // `finish_restore` passes each restored entry to the last closure, so that timers and
+        // watermark holds can be set. A side input has neither, so that closure does nothing.
         Store::finish_restore(&mut self.entries, |entries| entries, |_, _| Ok(()))
     }
 }

@@ -58,6 +58,7 @@ impl<K, O> StateContext<'_, '_, K, O> {
 
     /// Removes all rows of the named collection.
     fn remove_all(&mut self, name: &'static str) {
+        // If this collection's entries and its length row are the only rows, clear them at once.
         if self.rows.len() == self.length(name) + 1 && self.length(name) > 0 {
             self.rows.clear();
             return;

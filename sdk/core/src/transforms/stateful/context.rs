@@ -10,7 +10,7 @@ use crate::state::Rows;
 use crate::time::Timestamp;
 
 /// The context of one call to a stateful closure, for one key and window. It gives access to times,
-/// timers, [bags](super::Bag), [maps](super::StateMap) and the output.
+/// timers, [bags](super::Bag) (list state), [maps](super::StateMap) (map state) and the output.
 pub struct StateContext<'a, 'b, K, O> {
     /// The key, window, times, timers and output of the current call.
     pub(super) call: &'a mut Call<'b, K, O>,
@@ -87,9 +87,9 @@ impl<K, O> StateContext<'_, '_, K, O> {
     /// input ends.
     ///
     /// When the timer fires, its call has the event time of the call that set the timer. The output
-    /// watermark is held at that event time until the timer fires. If the timer is set from another
-    /// timer's call and the current watermark is later than that call's event time, the watermark
-    /// is used instead, so that a repeating timer does not stall event time.
+    /// watermark is held at that event time until the timer fires. A timer that keeps setting
+    /// itself again would thus hold the watermark forever. So a timer that is set from a timer's
+    /// call takes the current watermark as its event time, if the watermark is later.
     pub fn set_clock_timer(
         &mut self,
         name: impl Into<Cow<'static, str>>,

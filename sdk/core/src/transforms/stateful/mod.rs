@@ -1,10 +1,11 @@
 //! User-defined state and timers for each key and window, like a stateful `DoFn` in Beam or a
 //! `KeyedProcessFunction` in Flink. Start with [`PCollection::stateful`].
 //!
-//! The user's closures run inside a keyed function. A *keyed function* (`KeyedFn`) is called with a
-//! `key_context`, the context of one key and window: `key_context.state` is a small state value,
-//! `key_context.rows` is a sorted map for state that may be large, and `key_context.call` gives
-//! access to times, timers and the output. A call returns `Ok(None)` when it has no work left.
+//! The user's closures run inside a keyed function. A *keyed function* (`KeyedFn`) is the SDK's
+//! internal form of a stateful `DoFn`. It is called with a `key_context`, the context of one key
+//! and window: `key_context.state` is a small state value, `key_context.rows` is a sorted map for
+//! state that may be large, and `key_context.call` gives access to times, timers and the output. A
+//! call returns `Ok(None)` when it has no work left.
 
 mod collections;
 mod context;
@@ -39,6 +40,7 @@ type TimerCallback<K, S, O> = Box<
 #[must_use = "call `outputs`"]
 pub struct Stateful<K, V, S, O> {
     input: PCollection<(K, V)>,
+    /// The step's settings, such as the order of processing and the state's time to live.
     spec: KeyedSpec,
     callbacks: Callbacks<K, V, S, O>,
     /// The location of the call to `stateful`, which error messages show for the step.
@@ -193,6 +195,8 @@ impl<K: Key, V: Data, S: Data + Default, O: Element> Stateful<K, V, S, O> {
     /// Adds the step to the pipeline, and returns the values that the closures emit. Each value is
     /// in the window of the state that produced it.
     pub fn outputs(self) -> PCollection<O> {
+        // `keyed` takes the step's name, and then a description that checkpoints store to identify
+        // the transform.
         let outputs = self
             .input
             .keyed("stateful", "stateful".into(), self.spec, self.callbacks);

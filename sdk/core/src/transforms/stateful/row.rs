@@ -14,11 +14,12 @@ use smallvec::SmallVec;
 use crate::codec::{self, Encoded};
 use crate::error::Result;
 
-/// The number of a key's bytes that are stored inline.
+/// The number of a row key's bytes that are stored inline.
 const INLINE_BYTES: usize = 23;
 
-/// The bytes that follow a collection's name in a key, and say what the row holds. None of them
-/// occurs in UTF-8.
+/// One of these three bytes follows a collection's name in a row key, and says what the row holds:
+/// the collection's length, a bag's entry or a map's entry. None of these bytes occurs in UTF-8, so
+/// each also marks the end of the name.
 const LENGTH: u8 = 0xFD;
 const INDEX: u8 = 0xFE;
 const MAP_KEY: u8 = 0xFF;

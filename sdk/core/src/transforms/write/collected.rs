@@ -87,8 +87,8 @@ impl<T> Collected<T> {
 pub struct Recorded<T> {
     /// The index, from 0, of the test script's step (an element, a watermark or a processing-time
     /// advance). The end of the input counts as one step after the last. If the element is
-    /// downstream of several transforms that group by key, the index is the lowest that their
-    /// inputs had reached.
+    /// downstream of several transforms that group by key, it may have passed a shuffle whose
+    /// senders had reached different steps. The index is then the lowest of those steps.
     pub step: usize,
     /// The element, with its window, its pane, and whether it is a retraction.
     pub pane: Pane<T>,
@@ -138,6 +138,7 @@ impl<U: Element, F: Send + Sync + 'static> Publish for CollectSink<U, F> {
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.collected
             .lock()
+            // `restored` is that checkpoint's number, or 0 for a fresh start.
             .retain(|&(checkpoint, _)| checkpoint <= epoch.attempt.restored);
         Ok(())
     }
@@ -176,7 +177,7 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static
             applies_retractions: self.applies_retractions,
             convert: self.convert.clone(),
             codec: self.codec,
-            // This is the number of the attempt's first checkpoint.
+            // An attempt numbers its checkpoints from its own number plus one.
             checkpoint: attempt.number + 1,
             remote: attempt.remote.clone(),
         }))

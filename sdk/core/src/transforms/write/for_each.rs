@@ -69,6 +69,7 @@ impl<T: Element> PCollection<T> {
     #[track_caller]
     pub fn discard(self) {
         let info = SinkInfo {
+            // Accept an input with retractions (elements that cancel earlier elements).
             applies_retractions: true,
             discards: true,
             ..SinkInfo::default()

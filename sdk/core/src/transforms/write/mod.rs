@@ -63,7 +63,9 @@ impl Written {
     /// final commit. For that reason, only element-wise steps and sinks may read the rejects, and a
     /// crash during a commit can report the same record twice.
     pub fn rejects(self) -> PCollection<Reject> {
-        // A sink step has no outputs by default. Give it one output for the rejects.
+        // A sink step has no outputs by default. Give it one output for the rejects. `None` means
+        // that the output has no function for copying its batches yet, which it needs only for
+        // several consumers.
         self.pipeline.builder().steps[self.step].outputs = vec![None];
         PCollection::at(&self.pipeline, self.step, 0)
     }
@@ -108,7 +110,9 @@ fn operator_factory<T: Element>(sink: Arc<dyn Sink<T>>) -> OperatorFactory {
         // `is_durable` means that the job has checkpoints, and `discards` that the sink drops its
         // input.
         if guarantee == Guarantee::AtMostOnce && instance.attempt.is_durable && !info.discards {
-            // `true` makes the writer commit its own output, like `commits_itself` below.
+            // `AtMostOnceSink` holds each batch back until a checkpoint has completed, so that no
+            // restore repeats the batch. `true` makes the writer commit its own output, like
+            // `commits_itself` below.
             let inner = SinkOperator::new(sink, instance, true);
             let is_on_cluster = instance.attempt.remote.is_some();
             return Ok(Box::new(AtMostOnceSink::new(

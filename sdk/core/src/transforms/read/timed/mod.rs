@@ -118,7 +118,7 @@ impl<S: Source> SourceExt for S {}
 /// ```
 pub struct Timed<S: Source> {
     source: Arc<S>,
-    /// The inner source's info, updated with the settings for idle splits.
+    /// The inner source's properties, updated by `idle_after` and `advance_when_idle`.
     info: SourceInfo,
     timing: TimingSettings<S::Item>,
 }
@@ -253,6 +253,9 @@ impl<S: Source> Timed<S> {
     /// Returns whether the inner source's splits must be read in sequence.
     fn is_ordered(&self) -> bool {
         let inner = self.source.info();
+        // The splits of a partitioned source, such as a Kafka topic, cover the same period of event
+        // time, so they must be read concurrently. A `sequential` source always asks for its splits
+        // to be read in sequence.
         let can_replay_in_order = inner.bounded && !inner.is_partitioned;
         let needs_order = self.timing.lag.is_some() || self.timing.rate.is_some();
         inner.sequential || (can_replay_in_order && needs_order)
@@ -266,6 +269,7 @@ impl<S: Source> Source for Timed<S> {
 
     fn info(&self) -> SourceInfo {
         SourceInfo {
+            // With a watermark, a bounded source becomes a replay, and is processed as a stream.
             bounded: self.source.info().bounded && self.timing.lag.is_none(),
             timed: true,
             watermark: if self.timing.lag.is_some() {
@@ -299,6 +303,7 @@ impl<S: Source> Source for Timed<S> {
         let ordered = request.ordered || self.is_ordered();
         let inner_splits = self.source.splits(SplitRequest { ordered, ..request })?;
         let positions = inner_splits.into_iter().map(unfinished);
+        // Ordered inner splits become one split. Otherwise each becomes a split of its own.
         if ordered {
             Ok(vec![positions.collect()])
         } else {

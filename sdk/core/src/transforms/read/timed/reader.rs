@@ -83,8 +83,8 @@ pub(super) struct TimedReader<S: Source> {
     reader: Option<Box<dyn Reader<S::Item, S::Split>>>,
     /// Whether the job is being stopped (to resume later) or drained (finished for good).
     is_draining: bool,
-    /// Whether the source is known to end. If so, its watermarks must not depend on when its input
-    /// arrives.
+    /// Whether the source is known to end, as a file that is read as a stream does. If so, its
+    /// watermarks must be the same in every run, and so must not depend on when its input arrives.
     is_finite: bool,
     /// The greatest recorded processing time that has been emitted.
     processing_time: Timestamp,
@@ -201,8 +201,8 @@ impl<S: Source> TimedReader<S> {
     }
 }
 
-/// Returns the watermark that is `lag` behind an event time. It stays below the watermark that
-/// signals the end of the input.
+/// Returns the watermark that is `lag` behind an event time. The result is at most `END`, which is
+/// just below `MAX`, the watermark that signals the end of the input.
 fn watermark_behind(time: Timestamp, lag: Duration) -> ControlMessage {
     ControlMessage::Watermark((time - lag).min(Timestamp::END))
 }
@@ -246,9 +246,9 @@ impl<S: Source> Reader<S::Item, Vec<Position<S::Split>>> for TimedReader<S> {
         self.assign_event_times(chunk, first_row)?;
         self.add_control_messages(chunk, first_row)?;
 
-        // A split's first element normally needs a second element to confirm its time. If a split
-        // of an endless stream has had a single element and has no more input for now, accept that
-        // element's time.
+        // A split's first element normally needs a second element to confirm its time. If the
+        // source is not known to end, and a split has had a single element and has no more input
+        // for now, accept that element's time.
         let is_caught_up = matches!(read, Read::Pending | Read::PendingUntil(_));
         if is_caught_up
             && !self.is_finite

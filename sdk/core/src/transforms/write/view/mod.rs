@@ -53,7 +53,7 @@ pub struct View<K, V>(Arc<Mutex<ViewState<K, V>>>);
 /// The values of one key, in order of their windows' ends.
 type ViewRows<V> = BTreeMap<RowKey, Row<V>>;
 
-/// The identity of a row, by which a retraction finds it.
+/// The identity of a row among one key's rows, by which a retraction finds the row.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct RowKey {
     window_end: Timestamp,

@@ -1,4 +1,6 @@
-//! The sink that keeps a [`View`] up to date, saves it in checkpoints, and restores it.
+//! The sink that keeps a [`View`] up to date, saves it in checkpoints, and restores it. A view is
+//! an in-memory table of the pairs that have been emitted and not retracted, which the application
+//! can query while the job runs.
 //!
 //! A sink has one `Writer` for each *worker* (parallel instance), and implements `Publish` for the
 //! work that is done once for the whole sink. A *pair* is a key and its value. A *retraction*
@@ -86,6 +88,7 @@ impl<K: Key, V: Data> Writer<(K, V)> for ViewWriter<K, V> {
     fn write(&mut self, batch: Batch<(K, V)>) -> Result<()> {
         let mut input = Cursor::from(batch);
         loop {
+            // `run` gives the indexes of the elements up to the next control message.
             for (row, (key, value)) in input.run().zip(&mut input.values) {
                 let window = input.columns.info(row).window;
                 let is_retraction = input.columns.is_retraction(row);
@@ -129,7 +132,7 @@ impl<K: Key, V: Data> Writer<(K, V)> for ViewWriter<K, V> {
         snapshot.keep(&SavedCounts { forgotten, rows })
     }
 
-    /// Takes over the saved counts that a restore assigns to this writer.
+    /// Takes over the saved counts of all writers. After a restore, only one writer receives them.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
         if let Some(counts) = &mut self.counts {
             *counts = WriterCounts::sum::<K, V>(Encoded::decode_all(items)?)?;
@@ -200,6 +203,7 @@ impl<K: Key, V: Data> Sink<(K, V)> for ViewSink<K, V> {
     }
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<(K, V)>>> {
+        // `is_durable` means that the job has checkpoints.
         let counts = attempt.is_durable.then(WriterCounts::default);
         Ok(Box::new(ViewWriter {
             view: self.0.clone(),
