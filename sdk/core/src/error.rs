@@ -39,7 +39,7 @@ struct Details {
 pub enum ErrorKind {
     /// A validation error: the pipeline, an option, a checkpoint or a changed input would give
     /// wrong results. Most such errors are reported before any input is read. The variant holds an
-    /// error code, and the manual's page on errors lists the codes.
+    /// error code, and `docs/errors.md` lists the codes.
     Refused(&'static str),
     /// An input record could not be decoded, or a sink could not write a record.
     BadRecord,

@@ -4,7 +4,7 @@
 //! Programs depend on the `panewise` crate, which re-exports this one. This crate has no async
 //! runtime, starts no thread and does no I/O: the runners and connectors provide those.
 //!
-//! Each module imports only those before it in this list:
+//! Each module imports only the modules before it in this list:
 //!
 //! ```text
 //! error, time, codec, element, spill, model, metrics, checkpoint, state, connector, graph, operators, transforms

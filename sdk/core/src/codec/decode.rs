@@ -98,7 +98,7 @@ impl<'de> Decoder<'de> {
     /// Returns the error for a next value that is not of the expected type.
     #[cold]
     fn mismatch(&mut self, expected: &dyn Expected) -> CodecError {
-        let Err(error) = self.deserialize_any(Refusing(expected));
+        let Err(error) = self.deserialize_any(RejectingVisitor(expected));
         error
     }
 
@@ -144,9 +144,9 @@ impl<'de> Decoder<'de> {
 }
 
 /// A visitor that accepts no value. Its errors name the value found, and the type expected.
-struct Refusing<'a>(&'a dyn Expected);
+struct RejectingVisitor<'a>(&'a dyn Expected);
 
-impl Visitor<'_> for Refusing<'_> {
+impl Visitor<'_> for RejectingVisitor<'_> {
     type Value = Infallible;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -154,8 +154,9 @@ impl Visitor<'_> for Refusing<'_> {
     }
 }
 
-// `deserialize_any` compiles a call for every tag. Collections, structs and options are the many
-// types of a program, so their methods handle only the tags that can encode them.
+// `deserialize_any` is compiled for each target type, with a visitor call for every tag. A program
+// has many collection, struct and option types, so to limit the generated code, their methods
+// handle only the tags that can encode such a type.
 impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     type Error = CodecError;
 
@@ -280,7 +281,9 @@ impl<'de> SeqAccess<'de> for Decoder<'de> {
         match self.remaining.first() {
             Some(&tag::END) => Ok(None),
             Some(_) => seed.deserialize(self).map(Some),
-            // An element type that turns errors into a default would otherwise be read forever.
+            // The input ends before the *end* tag. Fail here, because an element type that turns
+            // errors into a default value would keep producing elements from the empty input
+            // forever.
             None => Err(damaged()),
         }
     }

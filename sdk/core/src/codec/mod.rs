@@ -2,9 +2,9 @@
 //! key group.
 //!
 //! Equal values have equal encodings (map entries are sorted), so comparing bytes can replace `Eq`.
-//! `Some(x)` is tagged and the format tells serde that it is human-readable, so `Option<Option<T>>`
-//! and serde's `flatten` and `untagged` attributes all survive a round trip. A value is a tag byte
-//! followed by a payload:
+//! `Some(x)` has its own tag and the format tells serde that it is human-readable, so
+//! `Option<Option<T>>` and serde's `flatten` and `untagged` attributes all survive a round trip. A
+//! value is a tag byte followed by a payload:
 //!
 //! | Tag | Payload |
 //! | --- | --- |
@@ -125,6 +125,8 @@ fn take_noting_skips<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<(T, bool)
 pub(crate) fn take_lossless<T: Serialize + DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
     let (value, has_skipped) = take_noting_skips(bytes)?;
     if has_skipped {
+        // If `T` also skips part of its own encoding, `T` has a field that it writes but never
+        // reads, and that field explains the skip.
         let encoded_again = encode(&value)?;
         let (_, skips_own_fields) = take_noting_skips::<T>(&mut encoded_again.as_slice())?;
         if !skips_own_fields {

@@ -11,10 +11,11 @@
 //! A sink that implements these steps also supports the weaker guarantees (at least once and at
 //! most once), because the runner can take the same steps without waiting for a checkpoint.
 //!
-//! A writer hands two kinds of data to a checkpoint. A *committable* describes *staged* output,
-//! which is written but not yet visible, and is committed when the checkpoint is durable. A
-//! *list-state item* is writer state that the checkpoint stores for a restore, like an item of
-//! Flink's operator list state. An *attempt* is one run of the job, from a start or a restore.
+//! A writer hands two kinds of data to a checkpoint, through the `Snapshot` that `stage` receives.
+//! A *committable* describes *staged* output, which is written but not yet visible, and is
+//! committed when the checkpoint is durable. The API calls committables `receipts`. A *list-state
+//! item* is writer state that the checkpoint stores for a restore, like an item of Flink's operator
+//! list state. An *attempt* is one run of the job, from a start or a restore.
 //!
 //! An *epoch* is all the committables and list-state items that a sink's writers gave to one
 //! checkpoint. The *planner* validates a pipeline and prepares it for a runner. The *application*
@@ -150,9 +151,10 @@ pub trait Publish: Send + Sync + 'static {
     /// Returns the greatest [number](Attempt::number) of any attempt that has left staged output,
     /// or 0 if there is no staged output.
     ///
-    /// A cluster has no record of an attempt that stored no checkpoint. The cluster therefore gives
-    /// each new attempt a number above the returned one, so that the new attempt's
-    /// [`sweep`](Self::sweep) removes the output that was left.
+    /// An attempt can stage output and then fail before it stores a checkpoint. A cluster then has
+    /// no record of that attempt's number. The cluster therefore gives each new attempt a number
+    /// above the returned one, so that the new attempt's [`sweep`](Self::sweep) treats the leftover
+    /// output as an earlier attempt's, and removes it.
     fn latest_staging_attempt(&self, _disk: &dyn Disk) -> Result<u64> {
         Ok(0)
     }
@@ -204,11 +206,13 @@ pub trait Publish: Send + Sync + 'static {
         None
     }
 
-    /// Durably adds the output that the epoch's list-state items describe to the output that the
-    /// job's final commit publishes. These items come from a writer, but are in no checkpoint. A
-    /// sink with [`Delivery::Whole`] implements this method to accept the
-    /// [rejects](crate::sink::Written::rejects) (dead letters) that another sink finds during its
-    /// commit, when the checkpoint has already been taken.
+    /// Adds more output, durably, to the output that the job's final commit publishes. The epoch's
+    /// list-state items describe the added output. A writer produced these items, but no checkpoint
+    /// stores them.
+    ///
+    /// Another sink can find [rejects](crate::sink::Written::rejects) (records that it cannot
+    /// write) during its commit, when the checkpoint has already been taken. A sink with
+    /// [`Delivery::Whole`] implements this method so that those rejects can be written to it.
     fn append(&self, _epoch: &Epoch<'_>) -> Result<()> {
         // `refused` creates a validation error with a code.
         Err(Error::refused(
@@ -298,19 +302,21 @@ pub struct SinkInfo {
     /// Whether the writers tell retractions from insertions. If not, an input with retractions
     /// fails validation.
     pub applies_retractions: bool,
-    /// Whether the sink keeps every pane until the pane is retracted. If so, an input with several
-    /// panes per window fails validation unless it is in retracting mode, because old panes would
-    /// stay beside their replacements.
+    /// Whether the sink keeps every pane (the output of one trigger firing) until the pane is
+    /// retracted. If so, an input with several panes per window fails validation unless it is in
+    /// retracting mode, because old panes would stay beside their replacements.
     pub needs_retractions: bool,
     /// Whether the job waits for the application to read the sink. Such a job cannot be started
     /// with a call that blocks until the job ends, because the job and the application would wait
     /// for each other.
     pub waits_for_host: bool,
-    /// The path or URL that the sink overwrites. No other sink may have the same target.
+    /// The name of the output that the sink overwrites, such as a path or URL. No other sink of the
+    /// pipeline may have the same target.
     pub target: Option<String>,
-    /// The full address that the sink writes to on a server, without secrets. If a finished job is
-    /// run again on its checkpoints with a different address, the job fails validation instead of
-    /// appearing to have written to that address.
+    /// The full address that the sink writes to on a server, without secrets. Unlike a `target`, an
+    /// address may be shared by several sinks. If a finished job is run again on its checkpoints
+    /// with a different address, the job fails validation instead of appearing to have written to
+    /// that address.
     pub address: Option<String>,
     /// The files that the sink writes. No source of the pipeline may read these files.
     pub files: Option<OutputFiles>,

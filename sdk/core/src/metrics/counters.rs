@@ -25,15 +25,16 @@ pub struct Counters {
     pub late: Counter,
     /// The elements that were dropped as too late, counted once for each window that they missed.
     pub dropped: Counter,
-    /// The elements that were kept in a session (or other merging) window, although they might have
-    /// merged with a window that had already expired.
+    /// The elements that were accepted into a session (or other merging) window, but arrived so
+    /// late that an earlier window with which they would have merged might already have expired.
     pub stragglers: Counter,
     /// The input records that could not be decoded and were sent to a rejects (dead-letter) output.
     pub rejected: Counter,
     /// The elements that did not advance the watermark, because their event times were too far
     /// ahead of the wall clock or of neighbouring elements.
     pub premature: Counter,
-    /// The timers that never fired, because they were set while their key's state was expiring.
+    /// The timers that never fired, because user code set them during the last calls for a key,
+    /// just before the key's state was removed.
     pub discarded_timers: Counter,
     /// The size of a source's unread backlog, once the source has reported it. The unit is records,
     /// unless the source documents another.

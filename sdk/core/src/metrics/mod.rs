@@ -1,8 +1,8 @@
 //! User-defined counters, gauges and distributions.
 //!
 //! Metrics measure what this process has done, including work that is repeated after a restart.
-//! Checkpoints do not store metrics, so metrics are not exactly once, as a pipeline's output can
-//! be.
+//! Checkpoints do not store metrics. So metrics are not exactly once, even if the pipeline's output
+//! is.
 
 pub(crate) mod counters;
 

@@ -150,7 +150,7 @@ pub struct Spelling {
 }
 
 impl Spelling {
-    /// The name of the newtype struct that a [`Timestamp`] requests from a deserializer. The
+    /// The name of the serde newtype struct that a [`Timestamp`] requests from a deserializer. The
     /// deserializer of a file format, such as CSV, recognises timestamps by this name, and can then
     /// apply a `Spelling`.
     pub const SERDE_NAME: &str = "Timestamp";

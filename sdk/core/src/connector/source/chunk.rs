@@ -30,8 +30,10 @@ pub struct Chunk<'a, T> {
     pub(crate) estimator: &'a mut WatermarkEstimator,
     pub(crate) waker: &'a Waker,
     pub(crate) now: Timestamp,
+    /// The metrics of the source's step.
     pub(crate) counters: &'a Counters,
     pub(crate) attempt: &'a Attempt,
+    /// The messages from `say` that the runner has yet to show.
     pub(crate) notices: &'a mut Vec<String>,
 }
 
@@ -108,8 +110,8 @@ impl<T> Chunk<'_, T> {
         self.attempt
     }
 
-    /// Sends a notice to the person who operates the job. The runner adds the name of the source's
-    /// step in the pipeline.
+    /// Sends a message, such as a warning, to the person who operates the job. The runner adds the
+    /// name of the source's step in the pipeline.
     pub fn say(&mut self, notice: impl Into<String>) {
         self.notices.push(notice.into());
     }

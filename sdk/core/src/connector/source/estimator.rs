@@ -5,8 +5,8 @@
 //! One mistyped date would otherwise move the watermark months ahead and make all later elements
 //! late. So a *jump*, an event time far ahead of the greatest so far, counts only when the next
 //! element confirms the jump, by having an event time that is not far behind the jump's. The
-//! watermark then moves just before the confirming element, so that element is exactly as late as
-//! if the jump had counted at once.
+//! watermark then advances just before the confirming element is emitted. That element therefore
+//! sees the same watermark as if the jump had counted at once.
 
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::time::Timestamp;
 
 /// The smallest step forward in event time that needs confirmation. If the watermark's lag is
-/// longer, the lag is used instead. The value is well under a day, the smallest error of a mistyped
-/// date.
+/// longer, the lag is used instead. The value is well under a day, because a mistyped date is off
+/// by at least a day.
 const MIN_JUMP: Duration = Duration::from_secs(12 * 3600);
 /// The distance from the wall clock within which a time needs no confirmation, because after a long
 /// pause a live stream legitimately jumps to the present.
@@ -86,8 +86,8 @@ impl WatermarkEstimator {
     }
 
     /// Accepts and returns the time of the split's only element, if no time has been accepted yet.
-    /// This method is called when the split has no more input for now, so nothing contradicts that
-    /// time.
+    /// This method is called when the split has no more input for now, so no second element is
+    /// available to confirm or contradict that time.
     pub(crate) fn accept_only_element(&mut self) -> Option<Timestamp> {
         if self.greatest != Timestamp::MIN {
             return None;

@@ -7,8 +7,11 @@
 //!
 //! The *planner* validates a pipeline and prepares it for a runner, before the job starts. The
 //! *engine* is the runner's code that calls these traits, and a *worker* is one of the parallel
-//! instances that read. The *application* is the program that embeds the job. A *replay* reads a
-//! bounded input in order, with a watermark, as if it were a stream.
+//! instances that read. The *application* is the program that embeds the job.
+//!
+//! A source is *finite* if it is known to end. A source is *bounded* if it is finite and is also
+//! processed in batch mode. Any other source is a *stream*. A *replay* is a finite stream: it reads
+//! an input such as a file in order, with a watermark.
 
 mod chunk;
 pub(crate) mod estimator;
@@ -124,8 +127,8 @@ pub trait Source: Send + Sync + 'static {
     }
 
     /// Acknowledges input to the server that it came from. `rests` are one worker's read positions
-    /// in a checkpoint that is now durable, so the input before those positions will not be read
-    /// again.
+    /// (the unread rest of each split) in a checkpoint that is now durable, so the input before
+    /// those positions will not be read again.
     fn acknowledge(&self, _rests: &[Self::Split]) -> Result<()> {
         Ok(())
     }
@@ -199,7 +202,8 @@ pub enum Read {
 #[non_exhaustive]
 pub struct SplitRequest {
     /// The number of workers. The splits of a stream with an estimated watermark must not depend on
-    /// this number.
+    /// this number, because each split has its own watermark, and the watermarks decide which
+    /// elements are late.
     pub parallelism: usize,
     /// Whether the splits will be read one after another, in order, as in a replay.
     pub ordered: bool,
@@ -236,13 +240,15 @@ pub struct SourceInfo {
     pub clock: Clock,
     /// Whether a stream's splits are read one after another, and not concurrently.
     pub sequential: bool,
-    /// Whether the splits were written concurrently, like the partitions of a Kafka topic. A replay
-    /// then reads the splits concurrently, even though the source is bounded.
+    /// Whether the splits cover the same period of event time, like the partitions of a Kafka
+    /// topic. A replay then reads the splits concurrently, because reading them one after another
+    /// would make the elements of the later splits late.
     pub is_partitioned: bool,
     /// Whether the source is known to end, even if it is processed as a stream, as a replay is.
     pub finite: bool,
-    /// Whether the job stops, ready to resume, once this stream has caught up with its input. The
-    /// job first waits for all other such streams, and for all finite sources.
+    /// Whether the job stops once this stream has read all the input that is available. The job
+    /// leaves its windows open, so that it can resume. It first waits until all other such streams
+    /// have caught up and all finite sources have ended.
     pub stops_when_caught_up: bool,
     /// Whether the source may [discover](Source::discover) more splits while it is read. The source
     /// still ends when all its known splits have ended.
@@ -259,12 +265,13 @@ pub struct SourceInfo {
     /// Whether an idle split's watermark advances by the time for which the split has had no
     /// elements. Otherwise an idle split is left out of the watermark.
     pub advances_when_idle: bool,
-    /// The name of the input, such as a file's path. A checkpoint uses the name to tell this source
-    /// from others.
+    /// The name of the input, such as a file's path or a table's name. A checkpoint uses the name
+    /// to tell this source from others.
     pub target: Option<String>,
-    /// The full address that the source reads on a server, without secrets. If a finished job is
-    /// run again on its checkpoints with a different address, the job fails validation instead of
-    /// appearing to have read that address.
+    /// The full address that the source reads on a server, without secrets. Unlike `target`, the
+    /// address does not identify the source in a checkpoint. If a finished job is run again on its
+    /// checkpoints with a different address, the job fails validation instead of appearing to have
+    /// read that address.
     pub address: Option<String>,
     /// For a file source, a function that returns whether the path or glob in `target` matches a
     /// sink's files. If it does, the pipeline fails validation.
@@ -288,7 +295,7 @@ pub enum Rereading {
 }
 
 impl SourceInfo {
-    /// Returns the properties of a finite input without event times.
+    /// Returns the properties of a bounded input without event times.
     pub fn bounded() -> Self {
         Self {
             bounded: true,
@@ -297,8 +304,8 @@ impl SourceInfo {
         }
     }
 
-    /// Returns whether input is gone for good once it has been read. `is_durable` is whether the
-    /// job takes checkpoints.
+    /// Returns whether input is gone for good once it has been read. (In this method's name,
+    /// "replay" means reading again.) `is_durable` is whether the job takes checkpoints.
     pub fn cannot_replay(&self, is_durable: bool) -> bool {
         self.rereading == Rereading::Never
             || (self.rereading == Rereading::Redelivery && !is_durable)
