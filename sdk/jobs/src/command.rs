@@ -165,6 +165,7 @@ impl Command {
                     .read_job()
                     .and_then(|file| file.pipeline_for(&mut options))
                 {
+                    // `run_main` runs the job, and prints its own errors and summary.
                     Ok(pipeline) => return pipeline.run_main(&options),
                     Err(error) => Err(error),
                 }

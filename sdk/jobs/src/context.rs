@@ -28,7 +28,8 @@ pub struct Context<'a> {
     /// The outputs of the earlier steps that have a `name`.
     pub(crate) named_outputs: &'a [NamedOutput],
     pub(crate) paths: &'a RefCell<JobPaths>,
-    /// Whether any `read` so far has an input that never ends.
+    /// Whether any `read` so far has an input that never ends. Files that are read as a stream are
+    /// unbounded, but do end, and so do not count.
     pub(crate) has_endless_input: &'a Cell<bool>,
     /// Whether a `join` may keep a small input in each worker thread's memory, outside the job's
     /// state. That is allowed only in a single-process run with neither checkpoints nor
@@ -151,7 +152,10 @@ impl Context<'_> {
     /// name as a text literal, the error's help says to add quotes.
     fn unknown_field_error(&self, expression: &Expression, cause: &str) -> Error {
         let text = &expression.text;
+        // Whether the whole expression is just the name of one field.
         let is_bare_field = expression.bare_path.is_some();
+        // Text that does not parse, such as `Order Date`, has been taken for a field's name. If no
+        // field has a similar name, the syntax error is the more useful message.
         if let Some(syntax_error) = expression
             .syntax_error
             .as_deref()
@@ -192,10 +196,11 @@ impl Context<'_> {
 }
 
 /// Marks the fields that an expression reads as used. Fails at the first field that `schema` lacks.
+/// A field's *path* is its name followed by the names of any nested fields.
 fn use_fields_of(expression: &Expression, schema: &RowSchema) -> Result<(), String> {
     for path in &expression.required_paths {
         let used = schema.use_field(path, false);
-        // The whole text may be the name of a field, such as `net-total`.
+        // Text that parses as a formula may instead be the name of one field, as `net-total` may.
         if expression.bare_path.is_none()
             && schema.has_field_named(&expression.text)
             && used.is_err()
@@ -205,8 +210,8 @@ fn use_fields_of(expression: &Expression, schema: &RowSchema) -> Result<(), Stri
         used?;
     }
     for path in &expression.optional_paths {
-        // An optional field, which is one within `has` or `coalesce`, may be absent, so it is an
-        // error only if it looks like a misspelling.
+        // An optional field, which is one within the functions `has` or `coalesce`, may be absent.
+        // Its absence is an error only if a known field has a similar name.
         if let Err(cause) = schema.use_field(path, true)
             && suggests_a_name(&cause)
         {

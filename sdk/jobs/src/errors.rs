@@ -87,8 +87,8 @@ fn similarity(left: &str, right: &str) -> f64 {
     }
 }
 
-/// Replaces the help of the SDK's validation errors, which names Rust methods, with help that names
-/// the steps and options of a job file.
+/// Replaces the help (the advice on how to fix the mistake) of the SDK's validation errors, which
+/// names Rust methods, with help that names the steps and options of a job file.
 pub(crate) fn with_job_file_help(error: Error) -> Error {
     error.help_by_kind(|kind| match kind {
         ErrorKind::Refused(code) => job_file_help(code),

@@ -28,6 +28,7 @@ pub(crate) enum SourceTypes {
 }
 
 impl SourceTypes {
+    /// Returns the type of the field `name`, if that is known.
     pub(crate) fn of(&self, name: &str) -> Option<FieldRef> {
         match self {
             Self::Unknown => None,
@@ -37,10 +38,12 @@ impl SourceTypes {
     }
 }
 
+/// Wraps a data type in an unnamed, nullable field.
 pub(crate) fn typed(data_type: DataType) -> FieldRef {
     Field::new("", data_type, true).into()
 }
 
+/// Returns the type of a UTC timestamp in microseconds.
 pub(crate) fn instant() -> FieldRef {
     typed(DataType::Timestamp(
         TimeUnit::Microsecond,
@@ -91,7 +94,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
     }
 }
 
-/// Returns a type that holds the values of two types.
+/// Returns a type that can hold the values of both `a` and `b`, if there is one.
 pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
     match (a.data_type(), b.data_type()) {
         (DataType::Null, _) => Some(b),

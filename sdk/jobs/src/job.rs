@@ -37,7 +37,8 @@ pub struct JobFile {
     pub(crate) document: Document,
     pub(crate) steps: Vec<Step>,
     /// Whether a `join` may keep a small input in each worker thread's memory, outside the job's
-    /// state. The value is passed on as [`Context::may_hold_tables`].
+    /// state. That is allowed only in a single-process run with neither checkpoints nor a memory
+    /// limit. The value is passed on as [`Context::may_hold_tables`].
     may_hold_tables: Cell<bool>,
 }
 
@@ -104,16 +105,20 @@ impl JobFile {
             }
         }
         Error::all(errors)?;
+        // A `window` that comes after an aggregation, and affects no later step, is probably
+        // misplaced.
         if let Some(step) = find_unused_window(&steps) {
             return Err(document
                 .error_at(step.node.line, "no step below this `window` groups rows")
                 .help("put the `window` above the `combine`"));
         }
+        // A Parquet output without a `schema` takes its column types from a sample of the input.
         let wants_types = steps.iter().any(Step::infers_parquet_types);
         for index in 0..steps.len() {
             if let Action::Read { usage, .. } = &steps[index].action {
                 usage.wants_sample.set(wants_types);
             }
+            // The `filter` steps that directly follow a `read` let its source skip whole folders.
             steps[index].first_filters = first_filters(&document, &steps, index);
         }
         Ok(Self {
@@ -147,6 +152,7 @@ impl JobFile {
             );
             return self.pipeline();
         }
+        // `worker_payload` gives a value only in a cluster's worker process.
         if let Some(payload) = worker_payload() {
             let fields_by_step: Vec<_> = Encoded(payload.into()).decode()?;
             for (step, fields) in self.steps.iter().zip(fields_by_step) {
@@ -186,6 +192,7 @@ impl JobFile {
         let mut previous_output = None;
         let mut written = Vec::new();
         let paths = RefCell::new(JobPaths::default());
+        // Each `read` sets this flag if its input never ends.
         let has_endless_input = Cell::new(false);
         for step in &self.steps {
             let context = Context {

@@ -22,7 +22,7 @@ pub enum Decimals {
     Text,
     /// As a JSON number that has all of the digits. Only `serde_json` supports this.
     Json,
-    /// As an `f64` if converting that back gives the same number, and otherwise as text.
+    /// As an `f64` if converting the `f64` back gives the same number, and otherwise as text.
     Float,
 }
 
@@ -56,7 +56,7 @@ impl<R: std::borrow::Borrow<Row>> Serialize for TypedRecord<R> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let style = OutputStyle {
             decimals: Decimals::Text,
-            is_for_table: true,
+            is_typed_record: true,
         };
         serialize_row(self.0.borrow(), style, serializer)
     }
@@ -67,14 +67,14 @@ impl<R: std::borrow::Borrow<Row>> Serialize for TypedRecord<R> {
 pub(crate) struct OutputStyle {
     decimals: Decimals,
     /// Whether the row is a `TypedRecord`.
-    is_for_table: bool,
+    is_typed_record: bool,
 }
 
 impl From<Decimals> for OutputStyle {
     fn from(decimals: Decimals) -> Self {
         Self {
             decimals,
-            is_for_table: false,
+            is_typed_record: false,
         }
     }
 }
@@ -117,6 +117,8 @@ fn serialize_number<S: Serializer>(
     serialize_text(&text, TextType::Number, style, serializer)
 }
 
+/// Serializes text together with its `TextType`, which says whether the text stands for a number, a
+/// date or the like. For JSON, the text of a number is written without quotes.
 fn serialize_text<S: Serializer>(
     text: &str,
     text_type: TextType,
@@ -148,7 +150,7 @@ impl Serialize for OutputValue<'_> {
                 }
                 serializer.serialize_f64(float)
             }
-            Value::Text(text, locale, text_type) if style.is_for_table => {
+            Value::Text(text, locale, text_type) if style.is_typed_record => {
                 LocalText(text, *text_type, *locale).serialize(serializer)
             }
             Value::Text(text, _, text_type) => serialize_text(text, *text_type, style, serializer),
@@ -208,6 +210,8 @@ impl<'de> Visitor<'de> for InputValueVisitor {
         Ok(InputValue(Value::List(numbers.collect())))
     }
 
+    // A source passes a value that serde cannot represent, such as a date or a very long number, as
+    // an enum that holds the value's text and its type.
     fn visit_enum<A: EnumAccess<'de>>(self, declared: A) -> Result<InputValue, A::Error> {
         let typed =
             |text: String, text_type| Value::Text(text.into(), Locale::default(), text_type);
@@ -241,6 +245,8 @@ impl<'de> Visitor<'de> for InputValueVisitor {
 
 impl<'de> Deserialize<'de> for InputValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // This name tells Panewise's own deserializers that the visitor accepts the enums that
+        // `visit_enum` describes.
         deserializer.deserialize_newtype_struct(DeclaredValue::SERDE_NAME, InputValueVisitor)
     }
 }

@@ -5,7 +5,13 @@
 //!
 //! The built-in steps pass rows as a *table*: a collection of `TableRow`s, each of which refers to
 //! one row of a `RowBatch`, a group of rows that is stored by column. A *run* is a sequence of
-//! consecutive elements that refer to the same `RowBatch`.
+//! consecutive elements that refer to the same `RowBatch`, and a `Selection` holds the rows of one
+//! run.
+//!
+//! A `Batch` is the SDK's bundle of elements. Its `columns` are not fields of the rows: they hold
+//! the elements' event times, windows and panes. A `Mapping` tells validation and planning what a
+//! step may change: `Values` promises that the elements keep their keys, and `Any` allows any
+//! result that depends on the element alone.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,18 +41,20 @@ pub struct Rows {
     pub(crate) window_status: WindowStatus,
     /// The time zone of the rows' windows, if those are calendar windows.
     pub(crate) window_zone: Option<Zone>,
-    /// The properties of the `read` that the rows come from, by which a `join` chooses its method.
-    /// This is `None` unless that `read` is of bounded files, and only `filter`, `compute`,
-    /// `select`, `try_map` and broadcast joins have followed it.
+    /// The properties of the `read` that the rows come from, by which a `join` decides whether to
+    /// broadcast its right side instead of shuffling both sides. This is `None` unless that `read`
+    /// is a bounded read of files, and only `filter`, `compute`, `select`, `try_map` and broadcast
+    /// joins have followed it.
     pub(crate) plain_input: Option<PlainInput>,
     /// A flag that an upsert sink sets, and that the `combine` which produced the rows reads. If it
     /// is set, the `combine` fails when one group's key is written in two ways, such as `1.5` and
-    /// `1.50`. The sink would treat those as two keys, and no retraction would remove the first.
+    /// `1.50`. The sink would store a row for each of the two texts, and no retraction would remove
+    /// the outdated row.
     #[cfg_attr(not(any(feature = "kafka", feature = "postgres")), allow(dead_code))]
     pub(crate) needs_one_spelling: Arc<AtomicBool>,
 }
 
-/// The properties of a bounded input, by which a `join` chooses its method.
+/// The properties of a bounded input, by which a `join` decides whether to broadcast.
 #[derive(Clone, Copy)]
 pub(crate) struct PlainInput {
     /// An estimate of the input's size as uncompressed text, if it is known.
@@ -113,8 +121,8 @@ pub(crate) fn to_table(rows: PCollection<Row>) -> PCollection<TableRow> {
 pub(crate) enum WindowStatus {
     /// Each row is in one window.
     Normal,
-    /// A join has moved windowed rows to the global window, as every join `rule` but `by_window`
-    /// does, and no `window` step has followed.
+    /// A join has moved windowed rows to the global window, as every kind of join does except the
+    /// one that matches rows by window, and no `window` step has followed.
     RemovedByJoin,
     /// Each row has a copy in each of several sliding windows.
     Overlapping,
@@ -185,6 +193,7 @@ impl Rows {
     /// Returns the rows as upserts, by the key and window of their `combine`.
     #[cfg(any(feature = "kafka", feature = "postgres"))]
     pub(crate) fn into_upserts(self) -> PCollection<Upsert<Value, Row>> {
+        // This holds if a window can fire several panes that do not retract each other.
         if self.table.info().has_unretracted_panes() {
             self.needs_one_spelling
                 .store(true, std::sync::atomic::Ordering::Relaxed);

@@ -84,7 +84,7 @@ fn find_read<'r, 'a>(
 }
 
 /// Returns `script` with one more entry. `is_batch` says that the sources which the job file names
-/// are all bounded, so that the job has no watermarks or processing time to script.
+/// are all bounded, so that the script may not advance the watermark or processing time.
 fn append_entry(
     script: Script,
     entry: ScriptEntry,
@@ -105,6 +105,8 @@ fn append_entry(
         (None, None, Some(processing_time)) => Ok(script.clock(processing_time)),
         (Some(record), None, None) => {
             let read = find_read(reads, input_name)?;
+            // Apply the `read` step's options for text, such as its time zone and decimal
+            // separator.
             let row = read.settings.localize_scripted_row(&record.row);
             let time = match entry.time {
                 Some(time) => time,
@@ -149,8 +151,8 @@ impl JobFile {
     /// `microbatch` and `streaming`), and all must give the same panes. The job's own inputs and
     /// outputs are not touched.
     pub fn transcript(&self, script: impl AsRef<Path>) -> Result<String> {
-        // The real pipeline is never run. It is built to validate the job and to see if it is
-        // bounded.
+        // The real pipeline is never run. It is built to validate the job and to see whether the
+        // job is bounded. `FieldLookup::Skip` keeps the build from opening any input.
         let real_pipeline = Pipeline::new();
         self.build(&real_pipeline, BuildMode::Real(FieldLookup::Skip))?;
         let is_batch = real_pipeline
@@ -169,7 +171,8 @@ impl JobFile {
         Ok(text)
     }
 
-    /// Creates a script input for each `read`.
+    /// Creates a script input for each `read`. An `Input` is a named handle by which the script's
+    /// entries, and later the pipeline, refer to one stand-in source.
     fn scripted_reads(&self) -> Vec<ScriptedRead<'_>> {
         let mut reads: Vec<ScriptedRead<'_>> = Vec::new();
         for step in &self.steps {
@@ -217,6 +220,8 @@ impl JobFile {
                 }
             };
             let rows = written.remove(write_index);
+            // The names of the fields by which an earlier `combine` step grouped the rows, if any.
+            // A transcript shows the key and the window in columns of their own.
             let key_names = rows.key_names.clone();
             let shown = rows.into_keyed().map(move |(key, row)| TranscriptRow {
                 key: row.key_fields(&key_names, &key),

@@ -26,9 +26,9 @@ use crate::yaml::{Document, Entry, Node};
 /// The keywords of the steps that are not registered [`Transform`]s.
 const BUILT_IN_KEYWORDS: &[&str] = &["read", "write", "window"];
 
-/// The steps that record, in their input's schema, each field that they use or keep in state. A
-/// source may leave out the fields that no step uses. Any step that is not listed is assumed to use
-/// all fields of its input.
+/// The keywords of the steps that record, in their input's schema, each field that they use or keep
+/// in state. A source may leave out the fields that no step uses. Any step that is not listed is
+/// assumed to use all fields of its input.
 const STEPS_THAT_MARK_FIELDS: &[&str] = &[
     "window",
     "filter",
@@ -42,7 +42,7 @@ const STEPS_THAT_MARK_FIELDS: &[&str] = &[
 ];
 
 /// The connector options that [`Step::definition`] leaves out. They do not affect the rows that a
-/// step gives, and they may contain secrets.
+/// step gives, and they may contain secrets. `registry` is the URL of a schema registry.
 const OPTIONS_OUTSIDE_DEFINITION: &[&str] = &["url", "registry", "rejects"];
 
 /// One item of a job file's `steps:` list.
@@ -81,7 +81,8 @@ pub(crate) enum Action {
         reader: Box<dyn Reader>,
         settings: Box<ReadSettings>,
         /// The fields that later steps use. The pipeline is built several times, so that a source
-        /// can be configured with what its later steps use. The fields accumulate over all builds.
+        /// can be configured with what its later steps use. The list of fields accumulates over all
+        /// builds.
         usage: Rc<FieldUsage>,
     },
     Window(WindowStep),
@@ -260,9 +261,12 @@ impl Step {
                 usage,
                 declared_fields: &self.declared_fields,
                 lookup,
+                // An open schema allows any field, and records the used fields in `usage`.
                 schema: RowSchema::open(usage),
                 filters: &self.first_filters,
+                // This skips the `field=value` folders whose rows the filters would all remove.
                 pruning: settings.pruning(&self.first_filters),
+                // The reader sets the field types and the input's size, if it knows them.
                 types: SourceTypes::Unknown,
                 bytes: None,
             }),
@@ -279,6 +283,7 @@ impl Step {
                             .help("remove `rejects`"));
                     }
                     let sink = sinks.remove(0);
+                    // If any input never ends, the rejects go to a folder instead of one file.
                     context.write_rejects(sink.rejects(), path, context.has_endless_input.get());
                 }
                 input()

@@ -32,10 +32,12 @@ pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
     let mut reach_window_user = BTreeSet::new();
     for (index, step) in steps.iter().enumerate() {
         let options = step.node.get(&step.keyword);
+        // The option `per_window` makes a `write` produce one file for each window.
         let writes_windows = options.is_some_and(|options| options.get("per_window").is_some());
         if STEPS_THAT_IGNORE_WINDOWS.contains(&step.keyword.as_str()) && !writes_windows {
             continue;
         }
+        // The inputs other than the main input, such as the right side of a `join`.
         let further_inputs = (0..index).filter(|&earlier| mentions(step, &steps[earlier]));
         for start in further_inputs.chain([index]) {
             reach_window_user.insert(start);
@@ -53,6 +55,7 @@ pub(crate) fn find_unused_window(steps: &[Step]) -> Option<&Step> {
 /// Returns the conditions of the `filter` steps that all rows of a `read` pass through before any
 /// other step sees them.
 pub(crate) fn first_filters(document: &Document, steps: &[Step], read: usize) -> Vec<Expression> {
+    // Returns the step that reads the output of `producer`, if exactly one step does.
     let only_consumer = |&producer: &usize| {
         let mut consumers = (producer + 1..steps.len()).filter(|&index| {
             main_input(steps, index) == Some(producer) || mentions(&steps[index], &steps[producer])

@@ -33,7 +33,8 @@ enum Tagged {
     Float(u64),
     /// Text whose locale is not the default.
     Text(CompactString, Locale),
-    /// Text that its input declares to be a date, a UUID or another `TextType`.
+    /// Text that has a declared type: its input, such as Parquet, says that it is a date, a UUID or
+    /// another `TextType`.
     Typed(CompactString, Locale, TextType),
     Time(Timestamp),
     /// An instant, with the time zone of the input that it was read from.

@@ -1,4 +1,7 @@
 //! Reads and writes tables as Parquet files.
+//!
+//! A `Table` is a collection whose elements (`TableRow`s) each refer to one row of an Arrow record
+//! batch.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -24,6 +27,7 @@ impl Table {
         let schema =
             nullable(&first_file.ok_or_else(|| Error::failed("there is no file to read"))?);
         let expected = Arc::clone(&schema);
+        // Gives each batch the table's schema, and casts its columns if their types differ.
         let conform = move |ParquetBatch { data, path, .. }| {
             if let Some(batch) = with_schema(&data, &expected) {
                 return Ok(batch);
@@ -47,8 +51,9 @@ impl Table {
         self.write(sink)
     }
 
-    /// Returns a Parquet sink for this table's rows, to be given options such as `parts` or
-    /// `schema` and passed to [`write`](Self::write).
+    /// Returns a Parquet sink for this table's rows, to be given options such as `parts` (which
+    /// writes a folder of files while the job runs) or `schema`, and passed to
+    /// [`write`](Self::write).
     pub fn parquet_sink(&self, path: impl AsRef<Path>) -> ParquetBatchSink<TableRow> {
         let schema = Arc::clone(&self.schema);
         ParquetBatchSink::new(path, move |rows| gather(rows, &schema))

@@ -1,5 +1,9 @@
 //! Converts between tables and collections of serde types, with the same mapping of Rust types to
 //! column types as for Parquet files.
+//!
+//! A table's elements (`TableRow`s) each refer to one row of an Arrow record batch. A `Batch` is
+//! the SDK's bundle of elements. Its `columns` are not the table's columns: they hold the elements'
+//! event times, windows and panes.
 
 use std::any::type_name;
 use std::sync::Arc;
@@ -53,6 +57,7 @@ impl Table {
         let indexes: Vec<usize> = (0..is_read.len()).filter(|&index| is_read[index]).collect();
         let convert = move |batch: Batch<TableRow>| {
             let mut values = Vec::with_capacity(batch.values.len());
+            // A run is a sequence of consecutive elements that refer to one record batch.
             for run in RowRef::runs(&batch.values) {
                 let selected = run[0].batch().project(&indexes).map_err(Error::failed)?;
                 let selected = RowDecoder::in_utc(&selected)?;

@@ -1,4 +1,5 @@
-//! Converts between references to rows and record batches.
+//! Converts between Arrow record batches and references to their rows. A *run* is a sequence of
+//! consecutive references to one batch.
 
 use std::sync::Arc;
 

@@ -1,4 +1,10 @@
 //! The table, and the transforms that work on its columns.
+//!
+//! A `Batch` is the SDK's bundle of elements. Its `columns` are not the table's columns: they hold
+//! the elements' event times, windows and panes. `gather` collects a `Batch`'s rows into one Arrow
+//! `RecordBatch`. A `Mapping` tells validation and planning what a step may change: `Filter`
+//! promises that the step at most removes elements, and `Any` allows any result that depends on the
+//! element alone.
 
 use std::sync::Arc;
 
@@ -157,7 +163,8 @@ impl Table {
         Ok(Self { rows, schema })
     }
 
-    /// Writes the rows to a sink, such as [`parquet_sink`](Self::parquet_sink) gives.
+    /// Writes the rows to a sink, such as the one that [`parquet_sink`](Self::parquet_sink)
+    /// returns.
     #[track_caller]
     pub fn write(self, sink: impl Sink<TableRow>) -> Written {
         self.rows.write(sink)

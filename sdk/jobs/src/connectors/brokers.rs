@@ -17,7 +17,8 @@ macro_rules! define_connector {
             use crate::rows::Rows;
             use crate::steps::{Reader, Writer};
 
-            /// The options for both reading and writing.
+            /// The options for both reading and writing. `format` says how a message encodes a row,
+            /// such as JSON or text.
             #[derive(Deserialize)]
             struct BrokerOptions {
                 url: String,
@@ -35,6 +36,8 @@ macro_rules! define_connector {
             #[typetag::deserialize(name = $name)]
             impl Writer for BrokerOptions {
                 fn write(&self, rows: Rows, _: &Context<'_>) -> Result<()> {
+                    // A record is a row that serializes as a map. `decimals` says whether the
+                    // format takes decimal numbers as exact JSON numbers or as floats.
                     rows.into_records(self.format.decimals())
                         .write($sink::new(&self.url, self.format.codec()));
                     Ok(())

@@ -2,7 +2,9 @@
 //! the columns that the job uses.
 //!
 //! A file is decoded in *blocks* of whole records, and each block becomes one `RowBatch`, a group
-//! of rows that is stored by column.
+//! of rows that is stored by column. A `TableRow` refers to one row of such a batch. The underlying
+//! CSV format is generic over its record type, and is given `Record`, a row as a map, although no
+//! `Record` is ever built.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -34,6 +36,7 @@ enum Quote {
 #[derive(Deserialize)]
 struct CsvInput {
     path: String,
+    /// Whether the existing files are read once, or the path is watched for more data.
     #[serde(default)]
     mode: ReadMode,
     max_record_bytes: Option<usize>,
@@ -53,6 +56,8 @@ struct CsvInput {
 #[typetag::deserialize(name = "csv")]
 impl Reader for CsvInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+        // `pattern` resolves the path against the job file's folder. `bytes` is the input's
+        // estimated size, by which a `join` step chooses its method.
         let path = input.context.pattern(&self.path);
         input.bytes = text_bytes(&path);
         input.types = SourceTypes::Text;
@@ -102,10 +107,12 @@ impl Reader for CsvInput {
 #[derive(Clone)]
 struct CsvColumns {
     csv: CsvFormat,
-    /// The fields that the job's steps name.
+    /// The fields that the job's steps name, or none if some step uses whole rows.
     used: Vec<String>,
     /// The columns to read, or `None` for all of them.
     columns_to_read: Option<Vec<String>>,
+    /// The input's locale (its decimal separator, order of day and month, and time zone), and the
+    /// texts that stand for a missing value.
     options: TextOptions,
 }
 
@@ -119,6 +126,7 @@ struct ColumnDecoder {
 }
 
 impl Decode<TableRow> for CsvColumns {
+    // A quoted field can contain a line break, so a file cannot be cut at every line break.
     const MULTILINE: bool = true;
 
     type Decoder = ColumnDecoder;
@@ -155,6 +163,8 @@ impl Decoder<TableRow> for ColumnDecoder {
             .iter()
             .map(|_| StringViewBuilder::with_capacity(capacity))
             .collect();
+        // The offset of each row in the block, from which `finish_batch` finds the row's line. Rows
+        // that cannot be parsed go to `decoded.bad` instead.
         let mut starts = Vec::with_capacity(capacity);
         self.csv
             .for_each_row(block, self.reads_all_columns, &mut decoded.bad, |row| {

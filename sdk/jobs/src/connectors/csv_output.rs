@@ -1,7 +1,9 @@
 //! The sink for `type: csv` in a job file (a pipeline written in YAML).
 //!
-//! A *batch* is a `RowBatch`: a group of rows that is stored by column. *Part files* are the files
-//! that a sink publishes in a folder, one after another, while the job runs.
+//! A *batch* is a `RowBatch`: a group of rows that is stored by column. A `TableRow` refers to one
+//! row of a batch, and a `Record` is a row that serializes as a map. A nested field `a.b` is
+//! written as the column `a_b`. *Part files* are the files that a sink publishes in a folder, one
+//! after another, while the job runs.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -52,8 +54,8 @@ struct CsvOutput {
     decimal_comma: bool,
 }
 
-/// Converts the values of a row that CSV cannot take as they are. A list becomes one field of JSON
-/// text, and a number gets a decimal comma if `decimal_comma` is set.
+/// Converts the values of a row that CSV cannot take as they are. An empty map becomes null, a list
+/// becomes one field of JSON text, and a number gets a decimal comma if `decimal_comma` is set.
 fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
     for value in row.values_mut() {
         match value {
@@ -71,8 +73,8 @@ fn prepare_for_csv(row: &mut Row, decimal_comma: bool) -> Result<()> {
     Ok(())
 }
 
-/// Replaces each value whose type is a map with JSON text. A map's keys differ from row to row,
-/// unlike a struct's fields, so they cannot be columns.
+/// Replaces each value whose Arrow type in `typed_fields` is a map with JSON text. A map's keys
+/// differ from row to row, unlike a struct's fields, so they cannot be columns.
 fn maps_to_json(row: &mut Row, typed_fields: &Fields) -> Result<()> {
     for field in typed_fields {
         if !field.data_type().is_nested() {
@@ -108,14 +110,18 @@ fn check_distinct_columns(columns: &[String]) -> Result<()> {
 #[typetag::deserialize(name = "csv")]
 impl Writer for CsvOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        // `layout_of!` gathers the options `parts`, `partition_by` and `per_window`.
         let layout = FileLayout {
             decimal_comma: self.decimal_comma,
             ..layout_of!(self)
         };
         let mut files = Csv::<Record>::new(layout.output(&self.path, &rows, context)?);
         let mut columns = rows.schema.csv_columns();
+        // A `partition_by` field is stored in the folder's name, and gets no column.
         columns.names.retain(|column| !layout.leaves_out(column));
         check_distinct_columns(&columns.names)?;
+        // The columns of an input without a schema are taken from a sample of its first rows. Those
+        // columns only start the header, and a row may lack some of them.
         if columns.is_sampled {
             files = files.leading_columns(columns.names);
         } else {
@@ -147,9 +153,10 @@ impl Writer for CsvOutput {
 #[derive(Clone)]
 struct CsvRows {
     csv: CsvFormat,
-    /// The fields whose types are known.
+    /// The fields whose Arrow types are known before the job runs.
     typed_fields: Fields,
-    /// The padding that gives a row that a join left unmatched the same columns as a matched row.
+    /// The null fields to add to a row for which a join found no match, so that the row has the
+    /// same columns as a matched row.
     padding: Arc<NullPadding>,
     decimal_comma: bool,
 }
@@ -164,7 +171,8 @@ fn write_float(writer: &mut CsvWriter<'_>, float: f64) {
     }
 }
 
-/// Appends one field. Returns `None` for a list or a map.
+/// Appends one field. Returns `None` for a list or a map. Unlike `writer.text`, `writer.plain`
+/// never escapes a field that a spreadsheet would take for a formula.
 #[inline]
 fn write_field(
     writer: &mut CsvWriter<'_>,
@@ -206,8 +214,10 @@ fn write_field(
 
 impl CsvRows {
     /// Appends rows of one batch straight from its columns. Returns `None` if the rows have nested
-    /// values, or if their columns are not exactly the file's columns.
+    /// values, if they need padding or decimal commas, or if their columns are not exactly the
+    /// file's columns.
     fn write_flat(&self, batch: &RowBatch, rows: &[TableRow], bytes: &mut Vec<u8>) -> Option<()> {
+        // A batch has `records` if it holds each row as a map, as for JSON input.
         if batch.records.is_some() || self.decimal_comma || !self.padding.is_empty() {
             return None;
         }
@@ -244,6 +254,8 @@ impl Encode<TableRow> for CsvRows {
 
     fn encode(&self, rows: &[TableRow], bytes: &mut Vec<u8>) -> Result<()> {
         let start = bytes.len();
+        // A run is a sequence of consecutive rows that share one batch. If any run cannot be
+        // written straight from its columns, all rows are encoded again as records.
         if TableRow::runs(rows).all(|run| self.write_flat(run[0].batch(), run, bytes).is_some()) {
             return Ok(());
         }
@@ -255,6 +267,7 @@ impl Encode<TableRow> for CsvRows {
         self.csv.encode(&records, bytes)
     }
 
+    /// Formats a row that could not be written, for the sink's rejects (dead letters).
     fn show(&self, row: &TableRow) -> String {
         self.csv.show(&Record {
             row: row.batch().row(row.index()),

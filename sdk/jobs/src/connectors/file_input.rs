@@ -1,8 +1,9 @@
 //! The code that the file sources of a job file (a pipeline written in YAML) share.
 //!
 //! A file is decoded in *blocks* of whole records, and each block becomes one *batch*: a
-//! `RowBatch`, which is a group of rows that is stored by column. A *partition folder* is a folder
-//! named `field=value`, as in Hive, which gives that field to each row of the files in it.
+//! `RowBatch`, which is a group of rows that is stored by column. A `TableRow` refers to one row of
+//! a batch. A *partition folder* is a folder named `field=value`, as in Hive, which gives that
+//! field to each row of the files in it.
 
 use std::path::Path;
 
@@ -86,8 +87,9 @@ pub(super) fn text_bytes(pattern: &Path) -> Option<u64> {
     total
 }
 
-/// Returns the names of those columns of the input's first batch that do not come from partition
-/// folders.
+/// Returns the names of those columns of the input's first batch that are stored in the file, as
+/// opposed to the constant columns that partition folders add. Returns `None` if the input has no
+/// partition folders or no rows.
 fn own_columns<F: Decode<TableRow>>(files: &Files<F, TableRow>) -> Option<Vec<String>> {
     files
         .partition_names()
@@ -120,10 +122,14 @@ where
     Files<F, TableRow>: Source<Item = TableRow>,
     Watch<F, TableRow>: Source<Item = TableRow>,
 {
+    // `partition_filter` skips the folders whose rows the job's `filter` steps would all remove.
     let files = files
         .max_record_bytes(max_record_bytes.unwrap_or(MAX_RECORD_BYTES))
         .with_partition_fields()
         .partition_filter(input.partition_filter());
+    // The pipeline is built several times, and the first build (`FieldLookup::Skip`) opens no
+    // input. Later builds look up which fields the files store. A stored field overrides a folder's
+    // field of the same name, so such a folder must not be skipped.
     if input.lookup != FieldLookup::Skip {
         input.pruning.find_own_fields(|| own_columns(&files));
     }
@@ -140,7 +146,7 @@ where
 
 /// Completes the batch of a block with the file and line of each row, and with the fields of the
 /// file's partition folders, and adds its rows to `decoded`. `starts` holds the offset of each row
-/// in the block.
+/// in the block. `options` says how to interpret the text in a folder's name.
 pub(super) fn finish_batch(
     mut batch: RowBatch,
     block: &Block,
@@ -154,6 +160,7 @@ pub(super) fn finish_batch(
         if !batch.has_field(name) {
             batch.set(name, Column::Constant(folder_value));
         } else if batch.records.is_some() {
+            // The batch holds each row as a map, so only some of the rows may have the field.
             let values =
                 (0..batch.len).map(|row| batch.get(row, name).unwrap_or(folder_value.clone()));
             batch.set(name, Column::from_values(values.collect()));
@@ -166,6 +173,8 @@ pub(super) fn finish_batch(
             .skip(1)
             .all(|&start| bytes[start - 1] == b'\n')
         && bytes.ends_with(b"\n");
+    // The number of lines from the start of the block to each row, which is needed only if the rows
+    // are not simply one on each line.
     let offsets = (!is_row_per_line).then(|| {
         let mut counted_to = 0;
         let mut lines = 0;

@@ -3,7 +3,9 @@
 //! files.
 //!
 //! A *partition folder* is a folder named `field=value`, as in Hive, which holds the rows that have
-//! that value. An *expression* is a formula over a row's fields.
+//! that value. An *expression* is a formula over a row's fields. A `TableRow` refers to one row of
+//! a `RowBatch`, a group of rows that is stored by column. A `Selection` is some of the rows of one
+//! `RowBatch`, a group of rows that is stored by column.
 
 use std::path::PathBuf;
 
@@ -73,6 +75,7 @@ fn take_partitions(
     let is_kept = |field: &str| !partition_by.names().any(|name| field == name);
     let mut batch = rows.to_batch();
     let mut has_empty_row = false;
+    // A batch has `records` if it holds each row as a map, as for JSON input.
     if batch.records.is_some() {
         batch = RowBatch::from_rows((0..batch.len).map(|index| {
             let mut row = batch.row(index);
@@ -138,9 +141,12 @@ impl FileLayout<'_> {
         }
         let mut parts = files.parts();
         if !self.parts {
+            // The folder is the complete output of one job, so a job with bounded inputs publishes
+            // no file until it has succeeded.
             parts = parts.as_one_result();
         }
         if self.per_window {
+            // The sink needs the allowed lateness to know when a window's file is complete.
             parts = parts.with_window_files(records.info().strategy.lateness);
             // One file for each window needs all rows to reach a single writer. They are sent as
             // `Row`s, which can be serialized to cross between processes.
@@ -153,6 +159,8 @@ impl FileLayout<'_> {
         }
         let partition_by = self.partition_by.clone();
         let decimal_comma = self.decimal_comma;
+        // A `Batch` is the SDK's bundle of elements. Its `columns` are not fields of the rows: they
+        // hold the elements' event times, windows and panes.
         let keyed = records.map_batches("partition", Mapping::Any, move |input| {
             let mut values = Vec::with_capacity(input.values.len());
             for rows in Selection::runs(&input.values) {

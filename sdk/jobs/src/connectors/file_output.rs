@@ -2,7 +2,8 @@
 //! file (a pipeline written in YAML).
 //!
 //! *Part files* are the files that a sink publishes in a folder, one after another, while the job
-//! runs.
+//! runs. A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
+//! `layout_of!` gathers the options `parts`, `partition_by` and `per_window`.
 
 use arrow_array::Array;
 use panewise::Result;
@@ -36,6 +37,7 @@ impl Serialize for JsonRow {
             }
             .serialize(serializer);
         }
+        // `Decimals::Json` writes a decimal as a JSON number with all of its digits.
         let mut object = serializer.serialize_map(Some(batch.columns.len()))?;
         for (name, column) in &batch.columns {
             match column {

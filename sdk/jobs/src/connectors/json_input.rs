@@ -3,7 +3,11 @@
 //!
 //! Each object is validated and kept as text. Only the fields that the job uses become columns. A
 //! file is decoded in *blocks* of whole objects. A `Token` is the position of one value in an
-//! object's text.
+//! object's text. Each block becomes one `RowBatch`, a group of rows that is stored by column, and
+//! a `TableRow` refers to one of those rows.
+//!
+//! The pipeline is built several times. The first build (`FieldLookup::Skip`) opens no input, and
+//! records in `Input::usage` which fields the job's steps use.
 
 use std::collections::BTreeSet;
 
@@ -26,11 +30,11 @@ use crate::table::{Column, RowBatch, TableRow};
 use crate::value::row::Row;
 
 /// The most rows that are sampled to choose the columns of a CSV or Parquet output.
-const MAX_HEADER_ROWS: usize = 10_000;
+const MAX_ROWS_FOR_SCHEMA: usize = 10_000;
 /// The most blocks of the input that are read for those rows, which limits their memory.
-const MAX_HEADER_BLOCKS: usize = 64;
+const MAX_BLOCKS_FOR_SCHEMA: usize = 64;
 /// The most rows whose field names are compared with the names in the job.
-const MAX_SAMPLED_ROWS: usize = 200;
+const MAX_ROWS_FOR_SPELLING: usize = 200;
 
 #[derive(Deserialize)]
 struct JsonlInput(LineInputOptions);
@@ -56,6 +60,8 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
     mut input: Input<'_>,
     options: &LineInputOptions,
 ) -> Result<Rows> {
+    // `pattern` resolves the path against the job file's folder. `bytes` is the input's estimated
+    // size, by which a `join` step chooses its method.
     let path = input.context.pattern(&options.path);
     input.bytes = text_bytes(&path);
     let files = Files::<F, Record>::new(path).map_format(|json| JsonColumns {
@@ -69,7 +75,10 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
             .collect(),
         options: input.settings.text_options(),
     });
+    // These two modes read only the files that exist now, as a bounded input or as a stream that
+    // ends. The other modes watch for more data, so their rows cannot be inspected beforehand.
     let is_finite = matches!(options.mode, ReadMode::Batch | ReadMode::Stream);
+    // `declared_fields` is set by the first build that opens the input, so this check runs once.
     if is_finite && input.lookup != FieldLookup::Skip && input.declared_fields.get().is_none() {
         check_optional_fields(
             &files,
@@ -77,6 +86,7 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
             input.usage.optional_fields.borrow().clone(),
         )?;
     }
+    // A CSV or Parquet output wants a sample of the rows, to choose its columns or their types.
     if is_finite && input.lookup != FieldLookup::Skip && input.usage.wants_sample.get() {
         let usage = input.usage;
         usage
@@ -94,7 +104,8 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
     read_files(input, files, options.mode, options.max_record_bytes)
 }
 
-/// Returns those of the input's first rows that pass `filters`.
+/// Returns those of the input's first rows that pass `filters`, the conditions of the `filter`
+/// steps that directly follow the `read`.
 fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expression]) -> Vec<Row> {
     let passes = |row: &Row| {
         filters.iter().all(|filter| {
@@ -109,7 +120,7 @@ fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expres
     let mut blocks = 0;
     // An input that cannot be read is reported when the job runs.
     _ = files.preview(|rows| {
-        let wanted = rows.iter().take(MAX_HEADER_ROWS - count);
+        let wanted = rows.iter().take(MAX_ROWS_FOR_SCHEMA - count);
         count += wanted.len();
         blocks += 1;
         kept.extend(
@@ -117,15 +128,16 @@ fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expres
                 .map(|row| row.batch().row(row.index()))
                 .filter(passes),
         );
-        count < MAX_HEADER_ROWS && blocks < MAX_HEADER_BLOCKS
+        count < MAX_ROWS_FOR_SCHEMA && blocks < MAX_BLOCKS_FOR_SCHEMA
     });
     kept
 }
 
-/// Detects a misspelt name among the `optional` fields, which the job reads only within `has` or
-/// `coalesce`. Fails if no row of the input has such a field, and the first rows have a field of
-/// nearly the same name that is not among the `used` fields. The input is read beyond its first
-/// rows only if they have a field with such a similar name.
+/// Detects a misspelt name among the `optional` fields, which the job reads only within the
+/// functions `has` or `coalesce`, where a missing field is no error. Fails if no row of the input
+/// has one of the optional fields, while the first rows have a field of nearly the same name that
+/// is not among the `used` fields. The input is read beyond its first rows only if those rows have
+/// such a similar name.
 fn check_optional_fields<F: Decode<TableRow>>(
     files: &Files<F, TableRow>,
     used: &[String],
@@ -140,7 +152,7 @@ fn check_optional_fields<F: Decode<TableRow>>(
         let Some(batch) = rows.first().map(TableRow::batch) else {
             return true;
         };
-        for index in 0..batch.len.min(MAX_SAMPLED_ROWS - sampled_rows) {
+        for index in 0..batch.len.min(MAX_ROWS_FOR_SPELLING - sampled_rows) {
             unused.extend(
                 batch
                     .row(index)
@@ -154,7 +166,8 @@ fn check_optional_fields<F: Decode<TableRow>>(
             .retain(|name| !batch.has_field(name) && likely_misspelling(name, &unused).is_some());
         !optional.is_empty()
     });
-    // An input that cannot be read is reported when the job runs.
+    // An input that cannot be read is reported when the job runs. `Ok(true)` means that the whole
+    // input has been read.
     let (Ok(true), Some(name), 1..) = (previewed, optional.first(), sampled_rows) else {
         return Ok(());
     };
@@ -172,6 +185,8 @@ fn check_optional_fields<F: Decode<TableRow>>(
 struct JsonColumns<F> {
     json: F,
     names: Vec<CompactString>,
+    /// The input's locale (its decimal separator, order of day and month, and time zone), and the
+    /// texts that stand for a missing value.
     options: TextOptions,
 }
 
@@ -192,6 +207,7 @@ fn to_column<'a>(
     fields: impl ExactSizeIterator<Item = (&'a &'a str, &'a Token)> + Clone,
     locale: Locale,
 ) -> Column {
+    // A simple string has no escapes, so its text can be copied without parsing.
     if fields
         .clone()
         .all(|(object, token)| token.is_simple_string || &object[token.range.clone()] == "null")
@@ -220,6 +236,8 @@ impl<F: JsonItems + Send + Sync + 'static> Decoder<TableRow> for JsonColumns<F> 
         let bytes = block.bytes();
         let block_text = simdutf8::basic::from_utf8(bytes).ok();
         let mut names = self.names.clone();
+        // A folder named `field=value` gives that field to the rows that lack it, so those fields
+        // are looked for too.
         for (name, _) in decoded.origin.partition() {
             if !names.iter().any(|other| other == name) {
                 names.push(name.into());
@@ -266,6 +284,7 @@ impl<F: JsonItems + Send + Sync + 'static> Decoder<TableRow> for JsonColumns<F> 
                 locale,
             )
         };
+        // `records` holds each whole object, and `record_fields` the fields that have been found.
         let mut batch = RowBatch {
             len: objects.len(),
             records: Some(Column::Json(records.finish(), locale)),

@@ -42,13 +42,14 @@ impl TryFrom<String> for TopicPosition {
 #[derive(Deserialize)]
 struct KafkaInput {
     url: String,
+    /// The way in which a message encodes a row, such as JSON or text.
     #[serde(default)]
     format: MessageFormat,
     /// A regular expression for the names of further topics to read.
     matching: Option<String>,
     /// The position at which reading starts.
     start: Option<TopicPosition>,
-    /// The position at which reading ends. Without this option the input never ends.
+    /// The position at which reading ends. Without this option the input is unbounded.
     until: Option<TopicPosition>,
 }
 
@@ -87,7 +88,7 @@ struct KafkaOutput {
     id: Option<String>,
 }
 
-/// A record, with the key of its Kafka message.
+/// A record (a row that serializes as a map), with the key of its Kafka message.
 #[derive(Clone)]
 struct KeyedRecord {
     key: String,
@@ -116,7 +117,9 @@ impl KafkaOutput {
     }
 
     fn write_upserts(&self, rows: Rows) {
+        // The names of the fields by which the `combine` grouped the rows.
         let key_names = rows.key_names.clone();
+        // Whether the format takes decimal numbers as exact JSON numbers or as floats.
         let decimals = self.format.decimals();
         let upserts = rows.into_upserts().map(move |upsert| Upsert {
             // The sink always encodes an upsert's key as JSON.

@@ -1,5 +1,6 @@
 //! The `format` option of Kafka, MQTT, AMQP and TCP in a job file (a pipeline written in YAML),
-//! which says how a message encodes a row.
+//! which says how a message encodes a row. A `Record` is a row that serializes as a map, together
+//! with the way to serialize its decimal numbers (`Decimals`).
 
 use std::sync::Arc;
 
@@ -97,6 +98,7 @@ impl Encode<Record> for MessageCodec {
         match self {
             Self::Json => codec::Json.encode(topic, record, bytes),
             Self::Text => codec::Utf8.encode(topic, &text_of_only_field(&record.row)?, bytes),
+            // `TypedRecord` lets the encoder convert each value to its type in the Avro schema.
             #[cfg(feature = "avro")]
             Self::Avro(avro) => avro.encode(topic, &TypedRecord(&record.row), bytes),
         }
@@ -109,7 +111,8 @@ impl Encode<Record> for MessageCodec {
             let row = record.row.clone();
             codec::Json.show(&Record { row, decimals })
         };
-        // A record with a number that is not finite is shown with null in its place.
+        // `Decimals::Json` fails for a NaN or an infinity. `Decimals::Text` shows null in place of
+        // such a number.
         show(Decimals::Json).or_else(|| show(Decimals::Text))
     }
 }

@@ -2,7 +2,12 @@
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
 //! gives as its `type`. *Part files* are the files that a sink publishes in a folder, one after
-//! another, while the job runs.
+//! another, while the job runs. A `TableRow` refers to one row of a `RowBatch`, a group of rows
+//! that is stored by column.
+//!
+//! The pipeline is built several times, and the first build (`FieldLookup::Skip`) opens no input.
+//! `TextOptions` holds the input's locale (its decimal separator, order of day and month, and time
+//! zone) and the texts that stand for a missing value.
 
 use arrow_schema::FieldRef;
 use panewise::io::Locale;
@@ -36,16 +41,22 @@ struct ParquetInput {
 #[typetag::deserialize(name = "parquet")]
 impl Reader for ParquetInput {
     fn read(&self, mut input: Input<'_>) -> Result<Rows> {
+        // `pattern` resolves the path against the job file's folder. `bytes` is the input's
+        // estimated size, by which a `join` step chooses its method.
         let path = input.context.pattern(&self.path);
         input.bytes = text_bytes(&path);
         let options = input.settings.text_options();
         let revision = input.pipeline.state_revision();
         let convert = move |batch| to_row_batch(batch, &options, is_first_revision(&revision));
+        // The filter skips the `field=value` folders whose rows the job's `filter` steps would all
+        // remove. This is partition pruning.
         let mut source =
             ParquetBatches::new(path, convert).partition_filter(input.partition_filter());
         if let Some(names) = input.columns_to_read() {
             source = source.columns(names);
         }
+        // Pruning must know which columns the files store, because a stored column overrides a
+        // folder's field of the same name. The first file also gives the types of the fields.
         if input.lookup != FieldLookup::Skip {
             input
                 .pruning
@@ -80,8 +91,9 @@ fn to_row_batch(
             return Err(Error::failed(cause).help("`select` the other columns"));
         }
         let mut column = Column::from_arrow(field, array, options.locale);
-        // A job that first started under revision 0 of the rules for keys and stored values must
-        // keep those rules. They read a date or a local time as an instant in UTC.
+        // A job keeps the version (revision) of the rules for keys and stored values that it first
+        // started with, so that its checkpoints stay valid. Revision 0 reads a date or a local time
+        // as an instant in UTC.
         if is_first_revision
             && array.data_type().is_temporal()
             && let Some((micros, _)) =
@@ -91,6 +103,8 @@ fn to_row_batch(
         }
         columns.push((field.name().into(), options.missing_to_null(column, len)));
     }
+    // The file and the row number of each row, for error messages. The rows are consecutive, so
+    // they need no offsets.
     let origins = Origins {
         first: RowOrigin::Row(path, first_row),
         offsets: None,
@@ -124,9 +138,11 @@ struct ParquetOutput {
 #[typetag::deserialize(name = "parquet")]
 impl Writer for ParquetOutput {
     fn write(&self, rows: Rows, context: &Context<'_>) -> Result<()> {
+        // `layout_of!` gathers the options `parts`, `partition_by` and `per_window`.
         let layout = layout_of!(self);
         let path = layout.output(&self.path, &rows, context)?;
         let mut columns = rows.schema.typed_fields();
+        // A `partition_by` field is stored in the folder's name, and gets no column.
         columns.retain(|(name, _)| !layout.leaves_out(name));
         let has_fixed_types = layout.is_folder() && self.schema.is_none();
         if has_fixed_types && context.has_looked_up_inputs {
@@ -157,7 +173,8 @@ fn row_as_json(row: &TableRow) -> String {
 
 /// Fails unless the type of every column is known before the job runs. The files of a folder must
 /// agree on their types, because a program that reads the folder would otherwise cast the values of
-/// some files.
+/// some files. `are_others_typed` is false if the rows may have further fields, beyond `columns`,
+/// whose types are unknown.
 fn check_types_are_known(
     columns: &[(String, Option<FieldRef>)],
     are_others_typed: bool,

@@ -3,6 +3,9 @@
 //!
 //! `typetag` registers each `Reader` and `Writer` under the name that a `read` or `write` step
 //! gives as its `type`.
+//!
+//! A `Record` is a row that serde reads or writes as a map. A `TypedRecord` is a row whose values
+//! the sink converts to the types of the table's columns.
 
 use panewise::Result;
 use panewise::io::postgres::{PostgresChanges, PostgresQuery, PostgresSink};
@@ -45,7 +48,8 @@ impl Reader for ChangesInput {
         if let Some(slot) = &self.slot {
             changes = changes.slot(slot);
         }
-        // If the job uses only some fields, the table's other columns may be dropped or altered.
+        // If the job uses only some fields, the source reads only those columns. The table's other
+        // columns can then be dropped or altered without failing the job.
         if let Some(fields) = input.only_wanted() {
             changes = changes.columns(fields);
         }
@@ -69,6 +73,8 @@ struct TableOutput {
 
 impl TableOutput {
     fn write_upserts(&self, rows: Rows) {
+        // The names of the fields by which the `combine` grouped the rows. An upsert carries its
+        // key and window separately, so those fields are removed from its value.
         let key_names = rows.key_names.clone();
         let upserts = rows.into_upserts().map(move |upsert| Upsert {
             key: TypedRecord(upsert.value.key_fields(&key_names, &upsert.key)),

@@ -1,5 +1,10 @@
 //! The source for `type: text` in a job file (a pipeline written in YAML). Each line becomes a row
 //! with the field `line`.
+//!
+//! A file is decoded in *blocks* of whole lines. Each block becomes one `RowBatch`, a group of rows
+//! that is stored by column, and a `TableRow` refers to one of those rows. `TextOptions` holds the
+//! input's locale (its decimal separator, order of day and month, and time zone) and the texts that
+//! stand for a missing value.
 
 use arrow_array::builder::StringViewBuilder;
 use panewise::Result;
@@ -26,6 +31,9 @@ impl Reader for TextInput {
         let lines = Lines(input.settings.text_options());
         let files = Text::<String>::new(input.context.pattern(&options.path)).map_format(|_| lines);
         input.types = SourceTypes::Text;
+        // The pipeline is built several times, and the first build (`FieldLookup::Skip`) opens no
+        // input. Later builds declare the source's fields, against which the job's steps are
+        // checked.
         if input.lookup != FieldLookup::Skip {
             // A folder named `field=value` adds a field to the rows of its files. Only the folders
             // of files that exist already are known here.
@@ -54,6 +62,7 @@ impl Decoder<TableRow> for Lines {
     fn decode(&self, block: &Block, decoded: &mut Decoded<TableRow>) -> Result<()> {
         let Self(options) = self;
         let mut texts = StringViewBuilder::with_capacity(block.line_breaks() + 1);
+        // The offset of each line in the block, from which `finish_batch` finds the line's number.
         let mut starts = Vec::new();
         for line in block.lines() {
             match simdutf8::basic::from_utf8(&block.bytes()[line.clone()])

@@ -3,12 +3,15 @@
 //!
 //! Every part of the expression is evaluated for every row. If any row gives an error, the result
 //! is `None`, and the caller evaluates the rows [one at a time](super::by_row) to find out whether
-//! the whole expression fails. It may not, as when the error is in the branch of `? :` that the row
-//! does not take.
+//! the whole expression fails. The whole expression can still succeed, as when the error is in the
+//! branch of `? :` that the row does not take.
 //!
 //! A [kernel](super::kernels) is a loop that is specialized for one operation on whole columns. A
 //! part of the expression that has no kernel for its columns calls the single-row implementation
 //! for each row in turn.
+//!
+//! A `Selection` is some of the rows of one `RowBatch`, a group of rows that is stored by column. A
+//! field's *path* is its name followed by the names of any nested fields.
 
 use smallvec::SmallVec;
 
@@ -38,6 +41,7 @@ impl<'a> ColumnFrame<'a> {
 
     pub(super) fn evaluate(self, node: &Node) -> Option<Column> {
         let len = self.rows.len();
+        // The frame for this node's operands, in which a missing field is an error again.
         let inner = Self::new(self.rows);
         match node {
             Node::Constant(value) => Some(Column::Constant(value.clone())),
@@ -46,6 +50,7 @@ impl<'a> ColumnFrame<'a> {
             Node::List(items) => self.apply(&inner.evaluate_all(items)?, |items| {
                 Some(Value::List(items.into()))
             }),
+            // `hint` is the evidence in the syntax that an operand is text and not a number.
             Node::Binary(operator, hint, operands) => {
                 let [left, right] = &**operands;
                 let operands = [inner.evaluate(left)?, inner.evaluate(right)?];
@@ -61,10 +66,12 @@ impl<'a> ColumnFrame<'a> {
                     Some(values[if is_true { 1 } else { 2 }].clone())
                 })
             }
+            // `deciding_value` is false for `&&`, and true for `||`.
             Node::Logical {
                 deciding_value,
                 operands,
             } => kernels::logical(*deciding_value, &inner.evaluate_all(operands)?, len),
+            // `coalesce` gives its first argument that is neither missing, null nor empty text.
             Node::Coalesce(arguments) => {
                 let optional = Self {
                     allows_missing: true,
@@ -140,6 +147,8 @@ impl<'a> ColumnFrame<'a> {
     fn field(self, path: &[String]) -> Option<Column> {
         let (first, nested_names) = path.split_first()?;
         let batch = self.rows.batch;
+        // A batch has `records` if it holds each row as a map, as for JSON input. `pick` keeps only
+        // the selected rows of a column.
         let mut column = match (batch.column(first), &batch.records) {
             (Some(column), _) => self.present(self.rows.pick(column))?,
             (None, Some(records)) => self.member(&self.rows.pick(records), first)?,
@@ -154,6 +163,7 @@ impl<'a> ColumnFrame<'a> {
     /// Returns the column of a field, unless a row lacks the field and that is an error.
     fn present(self, column: Column) -> Option<Column> {
         match &column {
+            // In a JSON column, an Arrow null means that the row lacks the field.
             Column::Json(..) if column.nulls().is_some_and(|absent| absent.null_count() > 0) => {
                 self.allows_missing.then_some(column)
             }
@@ -163,6 +173,7 @@ impl<'a> ColumnFrame<'a> {
 
     /// Returns the column of the field `name` within `parent`.
     fn member(self, parent: &Column, name: &str) -> Option<Column> {
+        // A `Nested` column refers to rows of another batch, such as the right side of a join.
         if let Column::Nested(batch, positions) = parent
             && let Some(column) = batch
                 .column(name)

@@ -72,6 +72,7 @@ impl<'a> Frame<'a> {
                 row.into()
             }
             Node::Comprehension(comprehension) => self.comprehension(comprehension)?,
+            // `hint` is the evidence in the syntax that an operand is text and not a number.
             Node::Binary(operator, hint, operands) => {
                 let [left, right] = &**operands;
                 operator.apply(&self.evaluate(left)?, &self.evaluate(right)?, *hint)?
@@ -100,6 +101,8 @@ impl<'a> Frame<'a> {
         nodes.iter().map(|node| self.evaluate(node)).collect()
     }
 
+    /// Returns the field at `path`, which is a field's name followed by the names of any nested
+    /// fields. The empty path gives the whole row.
     fn field(&self, path: &[String]) -> Result<Value, EvalError> {
         let Some((first, nested_names)) = path.split_first() else {
             return Ok(self.row.to_row().into());
@@ -117,6 +120,7 @@ impl<'a> Frame<'a> {
         Ok(value)
     }
 
+    /// Evaluates `has(parent.name)`, which tests whether a field exists.
     fn has(&self, parent: &Node, name: &str) -> Result<bool, EvalError> {
         if matches!(parent, Node::Field(path) if path.is_empty()) {
             return Ok(self.row.get(name).is_some());
@@ -164,10 +168,12 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// Evaluates the loop that a macro has been turned into. The loop folds a list's items into an
+    /// accumulator: `step` gives the next accumulator for as long as `condition` is not false.
     fn comprehension(&self, parts: &Comprehension) -> Result<Value, EvalError> {
         // Each iteration of the macros `map` and `filter` appends to the accumulator, which would
-        // copy the list each time. To keep the cost linear, the accumulator stays empty during the
-        // loop, and the items are collected in `appended`.
+        // copy the list each time. To keep the cost linear, the accumulator keeps its initial
+        // value, a list of no items, during the loop, and the items are collected in `appended`.
         let mut accumulator = self.evaluate(&parts.initial)?;
         let builds_list = matches!(accumulator, Value::List(_));
         let mut appended = Vec::new();

@@ -4,7 +4,8 @@
 //!
 //! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
 //! pipeline written in YAML). Its syntax is that of CEL, the Common Expression Language. A CEL
-//! *macro*, such as `all` or `map`, loops over a list, and has local variables.
+//! *macro*, such as `all` or `map`, loops over a list, and has local variables. An `IdedExpr` is a
+//! node of the `cel` parser's syntax tree.
 
 use cel::common::ast::{
     CallExpr, ComprehensionExpr, EntryExpr, Expr, IdedExpr, LiteralValue, MapExpr, SelectExpr,
@@ -33,7 +34,8 @@ pub(super) struct Compiler {
     locals: Vec<String>,
     /// The depth of the current node.
     depth: usize,
-    /// Whether the current node is within `has` or `coalesce`, where a field may be missing.
+    /// Whether the current node is within the function `has` (a test for a field) or `coalesce`
+    /// (the first of several values that is present), where a field may be missing.
     fields_are_optional: bool,
 }
 
@@ -54,8 +56,9 @@ fn constant_text(tree: &IdedExpr) -> Option<&str> {
     }
 }
 
-/// Returns the strongest evidence in the syntax that one of an operator's operands is text. The
-/// operator needs that to decide whether to treat a value such as `12` as text or as a number.
+/// Returns the strongest evidence in the syntax that one of an operator's operands is text. Every
+/// field of a CSV file is text, so the operator needs that evidence to decide whether to treat a
+/// value such as `12` as text or as a number.
 fn text_hint<'a>(operands: impl IntoIterator<Item = &'a IdedExpr>) -> TextHint {
     let hints = operands.into_iter().map(|operand| match &operand.expr {
         Expr::Call(call) if call.func_name == names::ADD => text_hint(&call.args),
@@ -164,7 +167,8 @@ impl Compiler {
     /// Compiles `has(parent.name)`, which the parser gives as a selection with the flag `test`.
     fn compile_has(&mut self, select: &SelectExpr) -> Result<Node, String> {
         let parent = match self.member_path(&select.operand, &select.field) {
-            // Only the one field is read, and not all of its parent.
+            // Record only the tested field as used. Compiling the parent would mark all of the
+            // parent's fields as used.
             Some(mut path) => {
                 self.optional_paths.push(path.clone());
                 path.pop();
@@ -268,7 +272,8 @@ fn literal_value(literal: &LiteralValue) -> Result<Value, String> {
     Ok(value)
 }
 
-/// Compiles the pattern of a function. A pattern is compiled once, so it must be a constant.
+/// Compiles the regular expression that `matches` or `capture` is given. A pattern is compiled
+/// once, so it must be a constant.
 fn compile_pattern(function: &str, pattern: &IdedExpr) -> Result<Pattern, String> {
     match constant_text(pattern) {
         Some(pattern) => Pattern::new(pattern),

@@ -31,7 +31,8 @@ type CallResult = Result<Value, String>;
 type Implementation = fn(&[Value]) -> CallResult;
 
 /// The functions that always give text, so that an operator can treat their results as text and not
-/// as numbers. `string` is not listed, because it has a stronger effect, `TextHint::Explicit`.
+/// as numbers. `string` is not listed, because it has a stronger effect: its result is never
+/// compared with other text as a number or a time.
 pub(super) const TEXT_FUNCTIONS: [&str; 6] = [
     "lowerAscii",
     "upperAscii",
@@ -100,6 +101,7 @@ const FUNCTIONS: &[Function] = &[
     function("bool", 1..=1, |args| {
         Ok(args[0].to_bool()?.map_or(Value::Null, Value::Bool))
     }),
+    // `unrounded` fails for text that has more digits than a decimal can hold.
     function("decimal", 1..=1, |args| {
         map_numeric(args[0].unrounded()?, |number| number, |float| float)
     }),
@@ -117,7 +119,8 @@ const FUNCTIONS: &[Function] = &[
     // Times and durations.
     function("timestamp", 1..=1, timestamp),
     function("timestamp_ms", 1..=1, |args| {
-        // A value whose input declares it a time needs no unit.
+        // A value that is already a time, or that its input (such as Parquet) declares to be a
+        // time, is not a count of milliseconds.
         if let Value::Time(..) | Value::Text(_, _, TextType::Instant | TextType::LocalDateTime) =
             args[0]
         {
@@ -228,7 +231,8 @@ impl Function {
     }
 }
 
-/// Applies a function to a number, which may be a float. An empty value gives null.
+/// Applies `on_decimal` to a number, or `on_float` if the number is too small or too large for a
+/// decimal. An empty value gives null.
 fn map_numeric(
     value: &Value,
     on_decimal: fn(Decimal) -> Decimal,
@@ -403,6 +407,8 @@ fn parse_time(args: &[Value]) -> CallResult {
     }
     let zone = resolve_zone(value, args.get(2))?;
     let pattern = args[1].text();
+    // Without a zone argument, a pattern that ends in a literal `Z`, for example, reads the text as
+    // UTC. The result still carries the input's zone, for later functions such as `formatTime`.
     let is_utc = args.len() == 2 && time_pattern::names_utc(&pattern);
     let written_zone = if is_utc {
         resolve_zone(value, Some(&"UTC".into()))?
@@ -427,7 +433,8 @@ fn is_time(args: &[Value]) -> CallResult {
     let Some(pattern) = args.get(1) else {
         return Ok(args[0].time().is_ok().into());
     };
-    // A wrong zone or pattern is an error, and must not make every value fail the test.
+    // An invalid zone or pattern is reported as an error. It would otherwise make `isTime` false
+    // for every value.
     resolve_zone(&args[0], args.get(2))?;
     time_pattern::check(&pattern.text())?;
     Ok(matches!(parse_time(args), Ok(Value::Time(..))).into())

@@ -3,7 +3,8 @@
 //!
 //! A kernel must give the values that the operator gives for each row. It returns `None` for
 //! columns that it does not cover, and whenever a row would give an error. Each column has `len`
-//! rows.
+//! rows. A `Number` is a decimal: its *mantissa* is all of its digits as an integer, and its
+//! *scale* is how many of those digits follow the point.
 //!
 //! An *expression* is a formula over a row's fields, such as `price * count`, in a job file (a
 //! pipeline written in YAML). A value is *empty* if it is null or empty text. A *quantity* is a
@@ -30,7 +31,8 @@ fn booleans(values: BooleanBuffer, nulls: Option<NullBuffer>) -> Column {
     Column::Booleans(BooleanArray::new(values, nulls))
 }
 
-/// Applies a binary operator.
+/// Applies a binary operator. `hint` is the evidence in the syntax that an operand is text:
+/// `Implicit` for a text literal or a text function, and `Explicit` for `string(…)`.
 pub(super) fn binary(
     operator: Operator,
     hint: TextHint,
@@ -63,7 +65,7 @@ pub(super) fn binary(
 }
 
 /// Returns `a + b` if `sign` is 1, and `a - b` if `sign` is -1. As with `Decimal`, a zero operand
-/// does not affect the result's scale (its number of decimals), so `0.00 + 1` is `1`.
+/// does not affect the result's scale, so `0.00 + 1` is `1`.
 #[inline]
 fn add(a: Number, b: Number, sign: i64) -> Option<Number> {
     let b = Number {
@@ -99,12 +101,15 @@ fn arithmetic(
     Numbers::try_build(len, nulls, |row| apply(a.number(row), b.number(row))).map(Column::Decimals)
 }
 
-/// Converts a constant that is compared with the column `other` to a quantity.
+/// Converts `column` to a quantity if it is a constant, and otherwise returns it unchanged. A text
+/// constant is read with the time zone and date order of `other`, the column that it is compared
+/// with.
 fn as_operand(column: &Column, other: &Column, len: usize) -> Option<Column> {
     let Column::Constant(constant) = column else {
         return Some(column.clone());
     };
-    // Every row that is not empty has the locale of the column, unless the column has mixed values.
+    // One value that is not empty shows the locale of all rows of `other`. The exception is
+    // `Column::Values`, whose rows can have different locales.
     let sample = (0..len)
         .map(|row| other.value(row))
         .find(|value| !value.is_empty())?;
@@ -123,10 +128,13 @@ fn compare(
     len: usize,
     test: impl Fn(Ordering) -> bool,
 ) -> Option<(BooleanBuffer, Option<NullBuffer>)> {
+    // Times are compared in microseconds. Any further decimals in a time's text break ties.
     let extra_nanos = |row: usize| a.value(row).extra_nanos().cmp(&b.value(row).extra_nanos());
     let operands = [as_operand(a, b, len)?, as_operand(b, a, len)?];
     let [a, b] = &operands;
-    // Text that has the default locale takes the zone and the date order of the other operand.
+    // In a comparison of single values, text that has the default locale takes the zone and the
+    // date order of the other operand. This kernel cannot do that, so it gives up if the zones
+    // differ and an operand may be text.
     let borrows_locale = |column: &Column| matches!(column, Column::Text(..) | Column::Arrow(_));
     if let Some(a) = a.to_numbers(len)
         && let Some(b) = b.to_numbers(len)
@@ -170,6 +178,8 @@ fn equal(operands: &[Column; 2], hint: TextHint, len: usize) -> Option<BooleanBu
             }));
         }
         (Column::Text(texts, _), Value::Text(wanted, ..)) => {
+            // A time or a number can equal different text, as `1.5` equals `1.50`, so comparing
+            // bytes would be wrong.
             let has_other_spellings = constant.time().is_ok()
                 || constant.looks_like_date()
                 || (hint == TextHint::None && constant.spelled_number().is_some());
@@ -191,6 +201,7 @@ fn equal_text(texts: &StringViewArray, wanted: &str) -> BooleanBuffer {
     if wanted.len() > MAX_INLINE_BYTES {
         return BooleanBuffer::collect_bool(texts.len(), |row| texts.value(row) == wanted);
     }
+    // An Arrow string view holds short text in itself, so equal texts have equal views.
     let wanted_view = arrow_array::builder::make_view(wanted.as_bytes(), 0, 0);
     let views = texts.views();
     BooleanBuffer::collect_bool(views.len(), |row| views[row] == wanted_view)

@@ -10,7 +10,8 @@
 //! path `["shop", "city"]`.
 //!
 //! Types and schemas in this file describe a row's fields before the job runs, with Arrow's data
-//! types.
+//! types. A `Selection` is some of the rows of one `RowBatch`, a group of rows that is stored by
+//! column.
 
 mod by_column;
 mod by_row;
@@ -47,7 +48,7 @@ use tree::Node;
 
 /// The most characters of a row that an error message shows.
 const MAX_SHOWN_ROW_CHARS: usize = 200;
-/// The length of the longest expression.
+/// The greatest length that an expression may have.
 const MAX_EXPRESSION_BYTES: usize = 4000;
 /// The length of the longest text that is taken for a field's name when it does not parse as an
 /// expression.
@@ -75,7 +76,8 @@ pub struct Expression {
     pub(crate) is_paired_with_string: bool,
     /// The paths of the fields that a row must have.
     pub(crate) required_paths: Vec<Vec<String>>,
-    /// The paths of the fields that a row may lack, because they are in `has` or `coalesce`.
+    /// The paths of the fields that a row may lack, because they are read only within `has` (a test
+    /// for a field) or `coalesce` (the first of several values that is present).
     pub(crate) optional_paths: Vec<Vec<String>>,
     /// The path of the field, if the whole expression is just one field.
     pub(crate) bare_path: Option<Vec<String>>,
@@ -240,7 +242,8 @@ impl Expression {
         convert: impl FnOnce(Value) -> Result<T, String>,
     ) -> Result<T, EvalError> {
         let value = match Frame::new(row).evaluate(&self.root) {
-            // The text may be the name of a field, such as `net-total`.
+            // Text that parses as a formula may instead be the name of one field, as `net-total`
+            // may.
             Err(error @ EvalError::Missing(_)) => row.get(&self.text).ok_or(error)?,
             result => result?,
         };
@@ -276,8 +279,9 @@ impl Expression {
         convert(column.value(row)).map_err(|cause| self.error_for_row(&cause.into(), rows.row(row)))
     }
 
-    /// Returns whether the expression is certainly not true for any row that has the `known`
-    /// fields.
+    /// Returns whether the expression is certainly not true for any row that has the fields and
+    /// values of `known`, whatever its other fields are. This lets a source skip a `field=value`
+    /// folder.
     pub(crate) fn excludes(&self, known: &Row) -> bool {
         // `has`, `coalesce` and the identifier `row` (the whole row) would treat a field that is
         // not in `known` as absent, although the real rows may have it.
@@ -312,9 +316,10 @@ impl Expression {
             .with_type(self.value_type(input))
     }
 
-    /// Returns the rule by which the expression's values are compared as part of a key.
-    /// `is_first_revision` says that the job first started under revision 0 of the rules for keys,
-    /// which it must keep.
+    /// Returns the rule by which the expression's values are compared as part of a grouping or join
+    /// key: by spelling (character by character), or by meaning (so that `1.5` equals `1.50`).
+    /// `is_first_revision` says that the job first started under version 0 of those rules, which it
+    /// must keep so that its checkpoints stay valid.
     pub(crate) fn key_rule(&self, is_first_revision: bool) -> KeyRule {
         match &*self.root {
             _ if is_first_revision => KeyRule::FirstRevision,
@@ -351,8 +356,8 @@ impl Expression {
     }
 }
 
-/// Writes the expression's text. Checkpoints store this output as part of the name of a `combine`,
-/// so it must not change.
+/// Writes the expression's text. Checkpoints store this output as part of the name of a `combine`
+/// step's combiner, so it must not change.
 impl fmt::Debug for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)

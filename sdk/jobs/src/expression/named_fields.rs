@@ -1,5 +1,6 @@
 //! The output fields of a step in a job file (a pipeline written in YAML), such as those of
-//! `select` or `combine`. Most are defined by an *expression*, a formula over a row's fields.
+//! `select` (a projection) or `combine` (an aggregation by key). Most are defined by an
+//! *expression*, a formula over a row's fields.
 //!
 //! A job file writes the fields as a map, `{total: price * count}`, or as a list, `[shop, price]`.
 //! A *bare name* is an item of a list, or a key that has no value. In `select`, for example, the

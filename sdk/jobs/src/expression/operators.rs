@@ -37,7 +37,8 @@ pub(super) enum TextHint {
     Explicit,
 }
 
-/// The orders of two operands for which a comparison is true.
+/// The results of comparing two operands for which an operator is true. For `<=`, `strict` is
+/// `Less` and `or_equal` is true.
 #[derive(Clone, Copy)]
 pub(super) struct AcceptedOrders {
     strict: Ordering,
@@ -167,6 +168,8 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         (Text(a_text, _, _), Text(b_text, _, _)) if a_text == b_text => Ok(true),
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
         // Different texts can still be the same number or time, as `1.5` and `1.50` are.
+        // `spelled_number` and `spelled_time` parse text, but give `None` for a likely identifier
+        // such as `007`.
         (Text(..), Text(..)) => {
             if hint == TextHint::None
                 && let (Some(a), Some(b)) = (a.spelled_number(), b.spelled_number())
@@ -234,6 +237,7 @@ fn order_quantities(a: &Value, b: &Value) -> Result<Option<Ordering>, String> {
     match (quantity_to_compare(a, b)?, quantity_to_compare(b, a)?) {
         (Null, _) | (_, Null) => Ok(None),
         (a_quantity, b_quantity) => match a_quantity.compare_quantity(&b_quantity) {
+            // Times are compared in microseconds. Any further decimals in a time's text break ties.
             Some(order) => Ok(Some(
                 order.then_with(|| a.extra_nanos().cmp(&b.extra_nanos())),
             )),
@@ -337,6 +341,7 @@ fn arithmetic(
                     || (result.is_zero() && a.scale() + b.scale() > Decimal::MAX_SCALE) =>
             {
                 let float = on_floats(to_float(a), to_float(b));
+                // Below `MIN_PRECISE_DECIMAL`, a float has more significant digits than a decimal.
                 let is_rounded = float.abs() < MIN_PRECISE_DECIMAL && float != to_float(result);
                 Some(if is_rounded {
                     float.into()

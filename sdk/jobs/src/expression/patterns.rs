@@ -81,6 +81,7 @@ impl Pattern {
             count @ ..=2 => text_of(captures.get(count - 1)),
             _ => Value::List(captures.iter().skip(1).map(text_of).collect()),
         };
+        // The captured text keeps its input's decimal separator, date order and time zone.
         captured.with_locale_of([value])
     }
 

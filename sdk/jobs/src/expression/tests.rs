@@ -116,6 +116,7 @@ fn pick<T: Copy>(random: &mut SmallRng, choices: &[T]) -> Vec<Option<T>> {
         .collect()
 }
 
+/// Returns a column of a random type and locale (decimal separator, date order and time zone).
 fn random_column(random: &mut SmallRng) -> Column {
     let locale = *[
         Locale::default(),
@@ -220,12 +221,15 @@ fn a_column_has_the_values_that_its_rows_have() {
                 columns: columns.into(),
                 ..RowBatch::default()
             };
+            // Select a random subset of the rows, which is never empty.
             let rows = Selection::listed(
                 &batch,
                 (0..ROWS as u32)
                     .filter(|&row| row == 1 || random.random_bool(0.5))
                     .collect(),
             );
+            // Column-wise evaluation gives up if any row has an error, and there is nothing to
+            // compare.
             let Some(column) = expression.try_column(&rows) else {
                 continue;
             };

@@ -11,11 +11,12 @@ use crate::value::zone_locale;
 
 type Cause = Box<dyn Error>;
 
-/// The error for a zone's name, which `chrono` would skip, and so move the time by the zone's offset.
+/// The error for `%Z`, a zone's name. `chrono` would ignore the name, so the time would be wrong by
+/// the zone's offset.
 const AMBIGUOUS_ZONE: &str = "`%Z` is ambiguous, since zones share abbreviations; use `%z` for an \
                               offset, or write the abbreviation in the pattern and pass its zone";
 
-/// Fails if no text can be read with a pattern.
+/// Fails if the pattern is invalid or has `%Z`, so that it could not read any text.
 pub(super) fn check(pattern: &str) -> Result<(), String> {
     for item in StrftimeItems::new(pattern) {
         match item {
@@ -50,6 +51,7 @@ pub(super) fn parse(text: &str, pattern: &str, zone: Zone) -> Result<Timestamp, 
     } else {
         date.to_string()
     };
+    // The SDK's parser of times converts the local time in `zone` to an instant.
     let time = zone_locale(Some(zone)).times.parse(&local);
     Ok(time.map_err(|error| error.to_string())?)
 }

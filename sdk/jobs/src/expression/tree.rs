@@ -22,12 +22,14 @@ pub(super) enum Node {
     Local(usize),
     /// `parent.name`, where the parent is not just a field.
     Member(Box<Node>, String),
-    /// `has(parent.name)`.
+    /// `has(parent.name)`, which tests whether a field exists.
     Has(Box<Node>, String),
     List(Vec<Node>),
     /// A map literal, with the key and the value of each entry.
     Map(Vec<[Node; 2]>),
     Comprehension(Box<Comprehension>),
+    /// A binary operator. The hint is the evidence in the syntax that an operand is text, and not a
+    /// number or a time.
     Binary(Operator, TextHint, Box<[Node; 2]>),
     /// `condition ? if_true : if_false`.
     Conditional(Box<[Node; 3]>),
@@ -37,10 +39,11 @@ pub(super) enum Node {
         deciding_value: bool,
         operands: Vec<Node>,
     },
+    /// `coalesce(…)`, which gives its first argument that is neither missing, null nor empty text.
     Coalesce(Vec<Node>),
     /// `text.matches(pattern)`.
     Matches(Box<Node>, Pattern),
-    /// `text.capture(pattern)`.
+    /// `text.capture(pattern)`, which gives what the groups of a regular expression have matched.
     Capture(Box<Node>, Pattern),
     /// A call of an ordinary function, which evaluates all of its arguments.
     Call(&'static Function, Vec<Node>),
@@ -55,5 +58,6 @@ pub(super) struct Comprehension {
     pub(super) condition: Node,
     /// The next value of the accumulator.
     pub(super) step: Node,
+    /// The value of the macro, which is computed from the final accumulator.
     pub(super) result: Node,
 }

@@ -5,6 +5,11 @@
 //! pipeline written in YAML). A *type* here is an Arrow data type. A decimal's *scale* is its
 //! number of digits after the point, and a field's *path* is its name followed by the names of any
 //! nested fields.
+//!
+//! `typed` wraps a data type in an unnamed Arrow field. `instant` is the type of a UTC timestamp,
+//! and `nearest_double` is that of a fraction which may be rounded to an `f64`. `number_from` gives
+//! the type of a number that is computed from two operands, given a function that combines their
+//! scales.
 
 use arrow_schema::{DataType, FieldRef};
 use cel::common::ast::operators as names;
@@ -67,6 +72,7 @@ fn type_of_operator(
         Operator::Equals | Operator::NotEquals | Operator::Order(_) | Operator::In => {
             Some(typed(DataType::Boolean))
         }
+        // With a hint in the syntax that an operand is text, `+` joins text.
         Operator::Add if hint != TextHint::None => Some(typed(DataType::Utf8View)),
         Operator::Add | Operator::Subtract if is_duration(a) != is_duration(b) => Some(instant()),
         Operator::Add | Operator::Subtract | Operator::Remainder => number(i8::max),
@@ -93,6 +99,7 @@ fn type_of_operator(
 fn type_of_call(name: &str, arguments: &[Node], fields: FieldTypes<'_>) -> Option<FieldRef> {
     let first = || type_of(arguments.first()?, fields);
     let data_type = match (name, arguments) {
+        // `dyn` returns its argument. It wraps the value of a job file's variable, `${NAME}`.
         ("dyn", _) => return first(),
         ("timestamp" | "timestamp_ms" | "parseTime", _) => return Some(instant()),
         ("round", [_, Node::Constant(decimals)]) => {
@@ -121,6 +128,7 @@ fn type_of_call(name: &str, arguments: &[Node], fields: FieldTypes<'_>) -> Optio
             | names::LOGICAL_NOT,
             _,
         ) => DataType::Boolean,
+        // These functions give a part of a time, as `getMonth` does.
         _ if name.starts_with("get") => DataType::Int64,
         _ if name == "string" || TEXT_FUNCTIONS.contains(&name) => DataType::Utf8View,
         _ => return None,

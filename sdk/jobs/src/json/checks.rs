@@ -1,4 +1,6 @@
-//! Compares the JSON reader with `serde_json`, for the test below and the fuzzer in `tests/fuzz`.
+//! Compares this crate's JSON reader with `serde_json`, for the test below and the fuzzer in
+//! `tests/fuzz`. `parse` decodes a whole value. `find_fields` only locates some fields of an
+//! object, and gives each one's position in the text as a `Token`.
 
 use compact_str::CompactString;
 use serde::de::IgnoredAny;
@@ -47,6 +49,7 @@ fn compare_found_fields(text: &str, parsed: Option<&Value>) {
     let mut found = vec![Token::default(); names.len()];
     assert!(find_fields(text, &names, &mut found), "{text:?}");
     for ((_, value), token) in wanted().zip(&found) {
+        // A simple string is one without escapes.
         let field = if token.is_simple_string {
             string_of(text, token).map(|content| Value::from(&*content))
         } else {

@@ -3,6 +3,8 @@
 //! decoding the others.
 //!
 //! If an object has a key twice, the last value counts, as in JavaScript and Python.
+//!
+//! A `Token` is the position of one value in the text. A *simple string* is one without escapes.
 
 pub(crate) mod checks;
 mod scanner;
@@ -42,8 +44,8 @@ fn significant_digits(text: &str) -> CompactString {
 
 /// Returns the value of a number in JSON's syntax. An integer becomes a `Decimal`. Any other number
 /// becomes a float if the float has the same significant digits, and otherwise a `Decimal`. A
-/// number that neither can hold, or that has an exponent and is not an exact float, is kept as
-/// text.
+/// number that neither can hold, or that has an exponent and would lose digits as a float, is kept
+/// as text.
 pub(crate) fn number_of(text: &str) -> Value {
     if text == "-0" {
         return (-0.0).into();

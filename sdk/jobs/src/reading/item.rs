@@ -61,6 +61,8 @@ impl<T: Item> Item for Change<T> {
     }
 
     fn rows(changes: PCollection<Self>) -> PCollection<Row> {
+        // `apply_changes` turns each `Insert` into an element, and each `Retract` into a
+        // retraction.
         T::rows(changes.apply_changes())
     }
 }

@@ -10,6 +10,8 @@
 //! The pipeline is *built* several times: first to record which fields the steps use, then to look
 //! up which fields each source has, and last to configure the sources with the results of those two
 //! builds.
+//!
+//! A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
 
 mod item;
 mod pruning;
@@ -49,9 +51,9 @@ use times::{TimeExtractor, to_time};
 pub(crate) struct ReadSettings {
     /// The expression that gives each row's event time.
     event_time: Option<Expression>,
-    /// How far the watermark trails the latest event time. `replay` is another name for this
-    /// option, which suits a bounded input: with a lag, such an input is read as if it were a
-    /// stream.
+    /// How far the watermark trails the latest event time. With a lag, a bounded input is
+    /// *replayed*: it is read in order as if it were a stream. The option's other name, `replay`,
+    /// suits that use.
     #[serde(alias = "replay")]
     watermark_lag: Option<FixedDuration>,
     /// The expression that gives the time at which each row originally arrived. Processing time
@@ -112,8 +114,8 @@ impl ReadSettings {
     /// Returns the test by which a source skips the partition folders whose rows `filters` would
     /// remove. All of the source's rows must pass through `filters` before any other step.
     pub(crate) fn pruning(&self, filters: &[Expression]) -> Arc<PartitionPruning> {
-        // A stream skips no folder, because even the rows that a filter removes advance the
-        // watermark.
+        // An input that has a watermark skips no folder, because even the rows that a filter
+        // removes advance the watermark.
         let filters = if self.watermark_lag.is_some() {
             &[]
         } else {
@@ -122,6 +124,7 @@ impl ReadSettings {
         PartitionPruning::new(filters.to_vec(), self.text_options()).into()
     }
 
+    /// Returns the locale, together with the texts that stand for a missing value.
     pub(crate) fn text_options(&self) -> TextOptions {
         TextOptions {
             locale: self.locale(),
@@ -142,8 +145,8 @@ impl ReadSettings {
     /// Returns the extractor of the times that `expression` gives.
     ///
     /// A row without a valid time gives a `Reject`, which fails the job unless the step has
-    /// `rejects`. With `rejects`, the extractor also evaluates `clock`, so that a row without a
-    /// valid processing time is set aside too.
+    /// `rejects`. With `rejects`, the extractor also evaluates the expression in the `clock`
+    /// option, so that a row without a valid processing time is set aside too.
     fn time_extractor(&self, expression: &Expression, input_name: &str) -> TimeExtractor {
         TimeExtractor {
             expression: expression.clone(),
@@ -215,6 +218,7 @@ pub struct Input<'a> {
     /// The conditions of the `filter` steps that all of the input's rows pass through before any
     /// other step.
     pub(crate) filters: &'a [Expression],
+    /// The test by which the source skips the partition folders whose rows `filters` would remove.
     pub(crate) pruning: Arc<PartitionPruning>,
     /// The Arrow types of the source's fields.
     pub(crate) types: SourceTypes,
@@ -253,6 +257,7 @@ impl Input<'_> {
             return None;
         }
         let mut names = self.only_wanted()?;
+        // An expression such as `net-total` may turn out to be the name of one column.
         names.extend(self.usage.possible_names.borrow().iter().cloned());
         Some(names)
     }
@@ -295,6 +300,7 @@ impl Input<'_> {
     /// Works like [`Self::read`] for a source whose rows are stored by column, and which has
     /// applied the step's [`TextOptions`] already.
     pub(crate) fn read_table(self, source: impl Source<Item = TableRow>) -> Result<Rows> {
+        // A later `join` uses these properties of a bounded input to decide on a broadcast join.
         let plain_input = PlainInput {
             bytes: self.bytes,
             has_event_times: self.settings.event_time.is_some(),
@@ -334,6 +340,7 @@ impl Input<'_> {
                 self.schema,
             ));
         };
+        // `target` is the name of the input, such as a file's path.
         let input_name = source.info().target.unwrap_or("its input".into());
         let times_from = |expression: &Expression| {
             let extractor = settings.time_extractor(expression, &input_name);
@@ -347,6 +354,7 @@ impl Input<'_> {
             source = source.watermark_lag(lag);
         }
         if let Some(clock) = &settings.clock {
+            // The source then supplies processing time, instead of the wall clock.
             source = source.try_clocks(times_from(clock));
         }
         if let Some(rate) = settings.rate {
@@ -377,6 +385,7 @@ impl Input<'_> {
         if self.declared_fields.get().is_none() {
             let may_skip = self.lookup == FieldLookup::IfReachable;
             let fields = match source.fields() {
+                // Every file may have been skipped by pruning, so ask again with no file skipped.
                 Ok(None) => self.pruning.describe_first_file(|| source.fields().ok()?),
                 Ok(fields) => fields,
                 Err(error) if may_skip && may_be_unreachable(&error) => None,
@@ -385,6 +394,7 @@ impl Input<'_> {
             _ = self.declared_fields.set(fields);
         }
         if let Some(Some(names)) = self.declared_fields.get() {
+            // A closed schema allows no fields other than those that are added to it.
             self.schema = RowSchema::closed([]);
             for name in names {
                 self.schema
@@ -396,6 +406,7 @@ impl Input<'_> {
 
     /// Adds the configured source to the pipeline.
     fn add_to_pipeline<S: Source>(&self, source: S) -> PCollection<S::Item> {
+        // A `finite` source is known to end. That includes a replay, which is not bounded.
         let is_endless = !source.info().finite;
         if is_endless {
             self.context.has_endless_input.set(true);

@@ -14,6 +14,7 @@ use crate::value::row::Row;
 /// The test of whether a file's folders allow rows that the filters keep.
 pub(crate) struct PartitionPruning {
     filters: Vec<Expression>,
+    /// The way to interpret the text in a folder's name, such as which texts stand for null.
     options: TextOptions,
     /// The fields that are stored in the files. A stored value overrides the value of a partition
     /// folder with the same field name, so such a folder is never a reason to skip a file.
@@ -32,7 +33,9 @@ impl PartitionPruning {
         }
     }
 
-    /// Returns whether a file in these folders must be read.
+    /// Returns whether a file in these folders must be read. Each folder is given as a field's name
+    /// and its value, which is `None` for null. The file is skipped if some filter cannot be true
+    /// for those values.
     pub(crate) fn keeps(&self, folders: &[(String, Option<String>)]) -> bool {
         let is_own = |name: &String| self.own_fields.get().is_some_and(|own| own.contains(name));
         let from_folders = folders.iter().filter(|(name, _)| !is_own(name));
@@ -58,7 +61,8 @@ impl PartitionPruning {
         })
     }
 
-    /// Learns from the source's first file which fields are stored in the files.
+    /// Sets `own_fields` to the fields that the source's first file stores. All files are assumed
+    /// to store the same fields.
     pub(crate) fn find_own_fields(&self, fields_of_first_file: impl Fn() -> Option<Vec<String>>) {
         if !self.filters.is_empty() {
             _ = self.own_fields.set(

@@ -49,7 +49,8 @@ impl TextOptions {
         }
     }
 
-    /// Applies the options to the value of a field.
+    /// Replaces a field's value with null if it stands for a missing value, and otherwise attaches
+    /// the locale to the value.
     pub(crate) fn apply_to(&self, value: &mut Value) {
         if self.is_missing_value(value) {
             *value = Value::Null;
@@ -92,7 +93,7 @@ impl TextOptions {
     }
 
     /// Returns the value that a folder named `field=value` gives to its rows. `text` is the part
-    /// after the `=`.
+    /// after the `=`, or `None` if the folder stands for null.
     pub(crate) fn folder_value(&self, text: Option<&str>) -> Value {
         match text {
             Some(text) if !self.is_missing(text) => {

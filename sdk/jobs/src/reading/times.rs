@@ -5,6 +5,9 @@
 //! pipeline written in YAML). A *locale* is an input's conventions for numbers and times: its
 //! decimal separator, its order of day and month, and its time zone. A *reject* is a row that is
 //! set aside as a dead letter.
+//!
+//! A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
+//! `Selection::runs` divides elements into groups of consecutive rows that share one `RowBatch`.
 
 use arrow_array::{Array, Int64Array};
 use panewise::BoxError;
@@ -31,7 +34,8 @@ pub(super) fn to_time(mut value: Value, locale: Locale) -> Result<Timestamp, Str
 #[derive(Clone)]
 pub(super) struct TimeExtractor {
     pub(super) expression: Expression,
-    /// Another expression that must give a time too, so that a row for which it fails is set aside.
+    /// The expression for the row's arrival time, if a row for which that expression fails must be
+    /// set aside too. Its value is not used.
     pub(super) also_checked: Option<Expression>,
     pub(super) locale: Locale,
     /// The name of the input, for a row that is not from a file.
@@ -70,6 +74,7 @@ impl TimeExtractor {
     /// Returns `None` if the rows must be evaluated one at a time, as when a row has no time.
     fn column(&self, expression: &Expression, rows: &Selection<'_>) -> Option<Int64Array> {
         let column = expression.try_column(rows)?;
+        // Text in another locale is left to `to_time`, which decides on the locale for each value.
         if matches!(column, Column::Text(_, locale) if locale != self.locale) {
             return None;
         }

@@ -2,8 +2,9 @@
 //! the column `outer_inner`.
 //!
 //! A schema is *closed* if the rows have no fields other than its known fields. A source without a
-//! schema, such as JSON Lines, provides a *sample* of its first rows if a step asks for one. The job
-//! is built twice, and the sample is empty during the first build.
+//! schema, such as JSON Lines, provides a *sample* of its first rows if a step asks for one. The
+//! pipeline is built several times, and the sample is empty during the first build. A source is
+//! represented here by its `FieldUsage`, which holds the sample.
 
 use std::collections::HashSet;
 
@@ -25,8 +26,11 @@ impl RowSchema {
             is_sampled: !self.is_closed(),
         };
         match &self.others {
+            // The schema is closed.
             OtherFields::None => self.add_known_columns("", &mut columns),
+            // The rows keep all the fields of their source.
             OtherFields::Any(source) => columns.names = self.sampled_columns(source),
+            // The rows come from a `flatten` of several inputs, whose columns are not worked out.
             OtherFields::CommonTo(_) => {}
         }
         columns
@@ -50,6 +54,8 @@ impl RowSchema {
     /// Returns the columns of a value that is copied from a source, if the value has nested fields
     /// in the source's sample.
     fn sampled_nested_columns(&self, name: &str) -> Option<Vec<String>> {
+        // `origin` is set if a `select` step has copied the value from the source's field at
+        // `path`.
         let Origin { source, path } = self.origin.as_ref()?;
         let mut columns = SampledColumns::default();
         for row in sample_of(source) {
@@ -65,7 +71,8 @@ impl RowSchema {
         let mut columns = SampledColumns::default();
         for row in sample_of(source) {
             for (name, value) in &row.fields {
-                // A step may have replaced a nested field with a value of another shape.
+                // Skip a map that a step has overwritten, because the new value may have other
+                // nested fields than the sample shows.
                 if !matches!(value, Value::Map(_)) || self.nested(name).is_none() {
                     columns.add(name, value);
                 }
@@ -95,6 +102,7 @@ fn value_at<'a>(row: &'a Row, path: &[String]) -> Option<&'a Value> {
 struct SampledColumns {
     /// The columns in order of first appearance.
     names: Vec<String>,
+    /// The same names as `names`, for fast lookup.
     known: HashSet<String>,
     /// The columns that are not null in some row.
     filled: HashSet<String>,
@@ -123,7 +131,8 @@ impl SampledColumns {
         }
     }
 
-    /// Returns the columns, without those of fields that are only ever null or nested.
+    /// Returns the columns. A field that has nested fields in some rows, and is null in the others,
+    /// gets no column apart from those of its nested fields.
     fn into_names(mut self) -> Vec<String> {
         self.names
             .retain(|name| !self.parents.contains(name) || self.filled.contains(name));

@@ -28,9 +28,10 @@ pub(crate) use padding::NullPadding;
 /// The most fields in a schema, counting nested fields. Joins of joins can double the number of
 /// fields with each step.
 const MAX_FIELDS: usize = 100_000;
-/// The number of inputs at which a `flatten` of a `flatten` stops tracking the inner inputs. The
-/// outer `flatten` then lets those inputs have any field, and counts all of their fields as used.
-/// Nested `flatten` steps could otherwise double the work with each step.
+/// The limit for a `flatten` whose input is another `flatten`. If the inner `flatten` has this many
+/// inputs, the outer one does not track their schemas: it lets those inputs have any field, and
+/// counts all of their fields as used. Nested `flatten` steps could otherwise double the work with
+/// each step.
 const MAX_FLATTENED_SCHEMAS: usize = 64;
 
 /// The fields of one source that later steps use.
@@ -38,8 +39,8 @@ const MAX_FLATTENED_SCHEMAS: usize = 64;
 pub(crate) struct FieldUsage {
     /// The names of the used top-level fields, in order of first use.
     pub(crate) fields: RefCell<Vec<String>>,
-    /// The names among `fields` that are read only within `has` or `coalesce`, and that a row may
-    /// therefore lack.
+    /// The names among `fields` that are read only within the functions `has` or `coalesce`, and
+    /// that a row may therefore lack.
     pub(crate) optional_fields: RefCell<Vec<String>>,
     /// The texts of expressions (formulas over fields) that could each be the name of a field
     /// instead. For example, `net-total` may be a subtraction or a name.
@@ -63,7 +64,8 @@ pub(crate) struct RowSchema {
     others: OtherFields,
     /// The type of the value itself, if that is known.
     value_type: Option<FieldRef>,
-    /// Whether the known fields come from a struct type, and not from a step such as a join.
+    /// Whether the known fields come from an Arrow struct type, and not from a step such as a join,
+    /// which nests the other side's row in one field.
     is_struct: bool,
     /// The source's field that a `select` has copied into this value, if there is one.
     origin: Option<Origin>,
@@ -152,8 +154,8 @@ impl RowSchema {
         Self { value_type, ..self }
     }
 
-    /// Records that this value is the field at `path` of rows with the schema `input`, if that field
-    /// comes straight from a source.
+    /// Sets `origin` for a value that is a copy of the field at `path` in rows with the schema
+    /// `input`. Nothing is set unless that field comes unchanged from a source.
     pub(crate) fn copied_from(mut self, input: &Self, path: Option<&[String]>) -> Self {
         if let (OtherFields::Any(source), Some(path @ [name, ..])) = (&input.others, path)
             && input.nested(name).is_none()
@@ -238,7 +240,8 @@ impl RowSchema {
         }
     }
 
-    /// Returns whether the rows are expected to have no field of an unknown name and type.
+    /// Returns whether the source states the types of any fields beyond the known fields. This is
+    /// false for a source such as JSON, whose fields depend on the data.
     pub(crate) fn other_fields_are_typed(&self) -> bool {
         match &self.others {
             OtherFields::None => true,
@@ -395,8 +398,8 @@ impl RowSchema {
         }
     }
 
-    /// Returns the message for a field that does not exist. If a join has nested a field of that
-    /// name, the message suggests the nested field.
+    /// Returns the message for a field that does not exist. If a nested field has that name, as a
+    /// field from the other side of a join may, the message suggests the nested field.
     fn unknown_field_message(&self, name: &str) -> String {
         let parent = self.known.iter().find(|parent| {
             let mut children = parent.nested.known.iter();

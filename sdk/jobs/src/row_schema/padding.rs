@@ -1,4 +1,5 @@
-//! Gives the rows that a join leaves unmatched the same nested fields as the matched rows.
+//! Gives the rows that a join leaves unmatched the same nested fields as the matched rows. A `join`
+//! step of a job file (a pipeline written in YAML) nests the other side's row in one field.
 //!
 //! A schema is *closed* if the rows have no fields other than its known fields.
 
@@ -23,7 +24,8 @@ impl RowSchema {
         row.into()
     }
 
-    /// Returns this schema without the nested fields of its structs.
+    /// Returns this schema without the nested fields of values that have an Arrow struct type, so
+    /// that those values are not padded. The fields that a join has nested are kept.
     pub(crate) fn without_struct_fields(&self) -> Self {
         if self.is_struct {
             return Self::default();
@@ -32,6 +34,7 @@ impl RowSchema {
         for field in &mut schema.known {
             field.nested = field.nested.without_struct_fields();
         }
+        // `CommonTo` holds the schemas of the inputs of a `flatten` step.
         if let OtherFields::CommonTo(inputs) = &mut schema.others {
             *inputs = inputs.iter().map(Self::without_struct_fields).collect();
         }
@@ -40,6 +43,7 @@ impl RowSchema {
 
     /// Returns the `NullPadding` that fills in the nested fields of a join's unmatched rows.
     pub(crate) fn null_padding(&self) -> NullPadding {
+        // After a `flatten` step, the fields of its inputs need padding too.
         let flattened_fields = self
             .flattened_inputs()
             .iter()

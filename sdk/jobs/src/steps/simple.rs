@@ -4,6 +4,11 @@
 //! These are steps of a job file (a pipeline written in YAML), and `typetag` registers each under
 //! the YAML key that selects it. An *expression* is a formula over a row's fields. `Context::check`
 //! fails if an expression reads a field that the rows are known to lack.
+//!
+//! `Rows::table` is the collection of rows. A `TableRow` refers to one row of a `RowBatch`, a group
+//! of rows that is stored by column. `Selection::runs` divides elements into groups of consecutive
+//! rows that share one `RowBatch`. A `Batch` is the SDK's bundle of elements. Its `columns` are not
+//! fields of the rows: they hold the elements' event times, windows and panes.
 
 use arrow_schema::DataType;
 use panewise::batch::{Batch, Mapping};
@@ -44,6 +49,8 @@ fn keep_if(condition: &Expression, input: Batch<TableRow>) -> Result<Batch<Table
         mut values,
         columns,
     } = input;
+    // `kept` has the indexes in `values` of the rows that pass, and `first` is the index at which
+    // the current group of rows starts.
     let mut kept = Vec::with_capacity(values.len());
     let mut first = 0;
     for rows in Selection::runs(&values) {
@@ -84,6 +91,7 @@ impl Transform for Compute {
         let fields = self.0.clone();
         for (name, expression) in fields.iter() {
             context.check(&rows, [expression])?;
+            // The schema of the new field's value, which lists its nested fields.
             let nested = expression.schema(&rows.schema);
             rows.schema.try_add(name, nested)?;
         }
@@ -107,9 +115,12 @@ impl Transform for Select {
     fn apply(&self, rows: Rows, context: &Context<'_>) -> Result<Rows> {
         let fields = self.0.clone();
         context.check(&rows, fields.definitions())?;
+        // A closed schema allows no fields other than those that are added to it.
         let mut schema = RowSchema::closed([]);
         for (name, expression) in fields.iter() {
             let nested = expression.schema(&rows.schema);
+            // `bare_path` is set if the expression just names a field. The schema then remembers
+            // that field, so that a CSV output can find its nested fields in the source.
             let path = expression.bare_path.as_deref();
             schema.try_add(name, nested.copied_from(&rows.schema, path))?;
         }
@@ -176,6 +187,8 @@ impl Transform for Flatten {
             inputs.push(context.find_rows(name)?);
         }
         let schema = RowSchema::common_to(inputs.iter().map(|input| input.schema.clone()));
+        // The status says whether the rows have lost their windows in a join, or are in sliding
+        // windows. The variant that restricts later steps most is the greatest.
         let window_status = inputs
             .iter()
             .map(|input| input.window_status)
@@ -200,6 +213,7 @@ struct FinalValues;
 #[typetag::deserialize(name = "final_values")]
 impl Transform for FinalValues {
     fn apply(&self, rows: Rows, _: &Context<'_>) -> Result<Rows> {
+        // `map_keyed` pairs each row with the key of the `combine` step that produced it, if any.
         Ok(rows.map_keyed(|keyed| keyed.final_values()))
     }
 }

@@ -21,9 +21,9 @@ struct WindowSettings {
     mode: Option<Mode>,
     #[serde(alias = "allowed_lateness")]
     lateness: Option<FixedDuration>,
-    /// The treatment of a row that is later than `lateness` allows.
+    /// Whether a row that is later than `lateness` allows is dropped or fails the job.
     too_late: Option<TooLate>,
-    /// The event time that each pane gets.
+    /// The event time that each pane gets, like Beam's `TimestampCombiner`.
     timestamp: Option<PaneTime>,
     /// Whether the on-time firing emits a pane even if no row has arrived since the last pane.
     on_time: Option<Emit>,
@@ -96,6 +96,7 @@ impl WindowStep {
         let settings_node = node.only(WindowSettings::KEYS);
         let function_node = node.without(WindowSettings::KEYS);
         check_no_calendar_units(document, &function_node)?;
+        // The remaining key is the name under which a window function is registered.
         let function: Option<Box<dyn WindowFn>> = document.decode_registered(
             &function_node,
             "window or setting",
@@ -144,6 +145,8 @@ impl WindowStep {
             } else {
                 rows.window_zone
             },
+            // A later `join` may broadcast only rows that have not been windowed since they were
+            // read.
             plain_input: None,
             window_status: self.new_status.unwrap_or(rows.window_status),
             ..rows

@@ -42,7 +42,8 @@ pub(crate) enum Column {
     Json(BinaryViewArray, Locale),
     /// An Arrow array of any other Arrow type.
     Arrow(ArrowColumn),
-    /// Nested rows, as their positions in another batch. A position is null for a null value.
+    /// Nested rows, such as the right side of a join, as their positions in another batch. A
+    /// position is null for a null value.
     Nested(Arc<RowBatch>, UInt32Array),
     /// Values that may be of different variants of `Value`.
     Values(Arc<[Value]>),
@@ -87,8 +88,8 @@ impl Column {
     pub(crate) fn from_values(values: Vec<Value>) -> Self {
         let typed = match values.iter().find(|value| **value != Value::Null) {
             Some(Value::Text(..)) => {
-                // Text without digits always has the default locale, so `max` finds the input's
-                // locale among the other texts.
+                // Text without digits always has the default locale, and all other text has its
+                // input's locale. The default sorts first, so `max` finds the input's locale.
                 let locale = values.iter().map(Value::locale).max().unwrap_or_default();
                 let texts = convert_all(&values, |value| match value {
                     Value::Text(text, ..)

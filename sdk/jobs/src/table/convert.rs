@@ -2,7 +2,8 @@
 //!
 //! Each conversion handles only the common ways of writing a value. It gives what the conversion of
 //! each [`Value`] would give, with null for empty text. It returns `None` if any value is written
-//! in another way, and the caller then converts the values one at a time.
+//! in another way, and the caller then converts the values one at a time. Text is read in its
+//! input's *locale*: its decimal separator, its order of day and month, and its time zone.
 
 use arrow_array::{Array, BooleanArray, Int64Array, StringViewArray};
 use arrow_buffer::{BooleanBuffer, NullBuffer};
@@ -12,7 +13,7 @@ use super::column::Column;
 use super::numbers::{Number, Numbers, decimal_point};
 use crate::value::{Value, parse_time};
 
-/// The length of the longest JSON number that certainly has the same digits as its float.
+/// The length of the longest JSON number that certainly keeps all of its digits as an `f64`.
 const MAX_SHORT_FLOAT_BYTES: usize = 15;
 
 /// Returns which of `len` rows are null, or `None` if `is_valid` holds for all of them.
@@ -50,6 +51,8 @@ impl Column {
                 Numbers::try_build(len, nulls, |row| {
                     let text = raw.value(row);
                     let number = Number::parse(text, b'.')?;
+                    // A short JSON number with decimals is read as a float, which loses trailing
+                    // zeros. `shortest` does the same. `scale` is the number of decimals.
                     if number.scale == 0 || text.len() <= MAX_SHORT_FLOAT_BYTES {
                         return Some(number.shortest());
                     }

@@ -128,6 +128,7 @@ fn to_micros(count: i64, unit: TimeUnit) -> i64 {
     }
 }
 
+/// Returns text that is marked as a date, a UUID or another `TextType`.
 fn typed(text: CompactString, text_type: TextType) -> Value {
     Value::Text(text, Locale::default(), text_type)
 }
@@ -138,6 +139,7 @@ fn exact_number(text: String) -> Value {
         .map_or_else(|_| typed(text.into(), TextType::Number), Value::from)
 }
 
+/// Returns the value of an Arrow timestamp. `is_instant` says that its type has a time zone.
 fn timestamp(count: i64, unit: TimeUnit, is_instant: bool) -> Value {
     let (seconds, nanos) = seconds_and_nanos(count, unit);
     let time = Timestamp::from_micros(to_micros(count, unit));
@@ -176,7 +178,7 @@ fn time_of_day(count: i64, unit: TimeUnit) -> Value {
     let time = u32::try_from(seconds)
         .ok()
         .and_then(|seconds| NaiveTime::from_num_seconds_from_midnight_opt(seconds, nanos));
-    // Some writers store the end of the day, which `chrono` cannot hold.
+    // Some programs write the end of the day, 24:00:00, which `chrono` cannot hold.
     let text = time.map_or_else(
         || {
             format_compact!(
@@ -191,6 +193,7 @@ fn time_of_day(count: i64, unit: TimeUnit) -> Value {
     typed(text, TextType::TimeOfDay)
 }
 
+/// Returns bytes as hexadecimal text: in the usual form of a UUID, or else after `\x`.
 fn bytes(bytes: &[u8], field: &Field) -> Value {
     let is_uuid = field.extension_type_name() == Some(UUID_EXTENSION);
     let mut text = CompactString::from(if is_uuid { "" } else { "\\x" });
@@ -210,6 +213,7 @@ fn bytes(bytes: &[u8], field: &Field) -> Value {
     )
 }
 
+/// Returns text as a value. Text in a JSON column is parsed, if it is valid.
 fn text(text: &str, field: &Field) -> Value {
     if field.extension_type_name() == Some(JSON_EXTENSION) && crate::json::parse(text).is_some() {
         return parse_json(text.as_bytes(), Locale::default());
@@ -230,6 +234,7 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
     if array.is_null(row) {
         return Value::Null;
     }
+    // Converts a narrow float to an `f64` through its shortest text.
     let widen = |shortest: CompactString| shortest.parse().unwrap_or(f64::NAN).into();
     match array.data_type() {
         DataType::Boolean => array.as_boolean().value(row).into(),
@@ -371,6 +376,8 @@ impl ArrowColumn {
     pub(super) fn to_times(&self) -> Option<(Int64Array, Option<Zone>)> {
         let zone = self.locale.times.zone;
         let micros = match self.array.data_type() {
+            // A local time or a date is converted here only if the input has no zone, and so is
+            // UTC.
             DataType::Timestamp(unit, array_zone) if array_zone.is_some() || zone.is_none() => {
                 match *unit {
                     TimeUnit::Microsecond => counts(&self.array),

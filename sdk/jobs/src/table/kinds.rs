@@ -11,8 +11,9 @@ use arrow_array::{Array, RecordBatch};
 use arrow_schema::{DataType, Schema};
 use panewise::{Error, Result};
 
-/// Fails if a column of `batch`, whose values have the types in `found`, is of another kind than in
-/// `expected`.
+/// Fails if a column's type in `found` is of another kind than its type in `expected`. `found`
+/// describes the values in `batch`, and `expected` has the types that were inferred before the job
+/// ran. A column of only nulls and empty text fits any type.
 pub(super) fn check_kinds(batch: &RecordBatch, found: &Schema, expected: &Schema) -> Result<()> {
     for (field, array) in found.fields().iter().zip(batch.columns()) {
         let Some((_, column)) = expected.fields().find(field.name()) else {

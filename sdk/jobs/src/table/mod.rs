@@ -50,7 +50,8 @@ pub(crate) struct RowBatch {
     pub(crate) origins: Option<Origins>,
 }
 
-/// The places that the rows of a batch were read from.
+/// The file, and the line or row number, that each row of a batch was read from, for error
+/// messages.
 #[derive(Clone)]
 pub(crate) struct Origins {
     pub(crate) first: RowOrigin,
@@ -136,7 +137,7 @@ impl RowBatch {
         }
     }
 
-    /// Returns the place that a row was read from.
+    /// Returns the file and the position that a row was read from.
     pub(crate) fn origin(&self, index: usize) -> Option<RowOrigin> {
         if let Some(Origins { first, offsets }) = &self.origins {
             let offset = offsets

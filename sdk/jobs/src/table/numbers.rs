@@ -75,7 +75,7 @@ impl Number {
         if digits.len() == text.len() {
             return Some(number);
         }
-        // A mantissa has no negative zero.
+        // A mantissa cannot represent `-0`, so that text is not accepted.
         (magnitude != 0).then_some(Self {
             mantissa: -number.mantissa,
             ..number
@@ -98,8 +98,9 @@ impl Number {
         self
     }
 
-    /// Returns the shortest decimal that converts to a float, if that has at most `scale` decimals,
-    /// and its mantissa at that scale is below `MIN_AMBIGUOUS_MANTISSA`.
+    /// Returns the shortest decimal that converts back to `float`, if that decimal has at most
+    /// `scale` digits after the point, and its mantissa at that scale is below
+    /// `MIN_AMBIGUOUS_MANTISSA`.
     #[inline(always)]
     fn from_float_at(float: f64, scale: u8) -> Option<Self> {
         let power = POWERS_OF_TEN[usize::from(scale)] as f64;
@@ -110,8 +111,8 @@ impl Number {
         is_exact.then(|| Self { mantissa, scale }.shortest())
     }
 
-    /// Returns the shortest decimal that converts to a float. `scale` is tried first, and is raised
-    /// if the float has more decimals.
+    /// Returns the shortest decimal that converts back to `float`. `scale` is tried first, and is
+    /// raised if the float has more decimals.
     #[inline(never)]
     fn from_float(float: f64, scale: &mut u8) -> Option<Self> {
         for tried in *scale..=MAX_TRIED_SCALE {
@@ -222,6 +223,8 @@ impl Numbers {
 
     pub(crate) fn from_floats(floats: &Float64Array) -> Option<Self> {
         let values = floats.values();
+        // The floats of a column tend to have equally many decimals, so each row first tries the
+        // greatest scale that an earlier row has needed.
         let mut scale = 1;
         Self::try_build(
             floats.len(),

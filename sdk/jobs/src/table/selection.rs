@@ -1,5 +1,7 @@
 //! Some of the rows of one batch, such as those that remain after a `filter` step. A *batch* is a
-//! `RowBatch`: a group of rows that is stored by column.
+//! `RowBatch`: a group of rows that is stored by column. A `TableRow` is an element of a
+//! collection, and refers to one row of a batch. In this file `row` counts only the selected rows,
+//! and a *position* counts all rows of the batch.
 
 use arrow_array::UInt32Array;
 use panewise::batch::RowRef;
@@ -106,6 +108,8 @@ impl<'a> Selection<'a> {
     /// their origins (the file positions that they were read from).
     pub(crate) fn without_fields(&self) -> RowBatch {
         let batch = self.batch;
+        // `first` is the origin of the batch's first row. `offsets` says how many lines or rows
+        // after it each row is, and is `None` if the rows are consecutive.
         let origins =
             batch
                 .origins
@@ -143,6 +147,8 @@ impl<'a> Selection<'a> {
                 .collect()
         };
         RowBatch {
+            // A batch has `records` if it holds each row as a map, as for JSON input.
+            // `record_fields` are columns that have been extracted from those maps.
             records: self
                 .batch
                 .records

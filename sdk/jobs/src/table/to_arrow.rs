@@ -8,6 +8,10 @@
 //!
 //! A *locale* is an input's conventions for numbers and times: its decimal separator, its order of
 //! day and month, and its time zone.
+//!
+//! A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
+//! `Selection::runs` divides elements into groups of consecutive rows that share one `RowBatch`. A
+//! `TextType` marks text that stands for a date, a UUID or the like.
 
 use std::sync::Arc;
 
@@ -46,7 +50,8 @@ pub(crate) struct ArrowTarget {
     pub(crate) columns: Vec<(String, Option<FieldRef>)>,
 }
 
-/// An array, with the field that it should be cast to. Dates, UUIDs and decimals start out as text.
+/// An array, with the `field` that describes it now, and the `wanted` field that it should be cast
+/// to. Dates, UUIDs and decimals start out as text.
 struct Converted {
     array: ArrayRef,
     field: Field,
@@ -107,8 +112,10 @@ fn decimals_in(text: &str) -> usize {
 }
 
 impl ArrowTarget {
+    /// Converts instants in microseconds to a timestamp array.
     fn times(&self, name: &str, micros: Int64Array, zone: Option<Zone>) -> Converted {
-        // The zone matters only for a cast to a date.
+        // The zone matters only if the user's schema casts the times to dates. Otherwise UTC is
+        // written.
         let zone = zone
             .filter(|_| self.has_schema)
             .map_or("UTC".into(), String::from);
@@ -332,6 +339,8 @@ impl ArrowTarget {
         })
     }
 
+    /// Builds a record batch of the columns. Unless the sink casts it to the user's schema, the
+    /// batch is cast here, to the columns' wanted types or to the expected types.
     fn batch(&self, columns: Vec<Converted>, len: usize) -> Result<RecordBatch> {
         let mut wanted = Schema::new(
             columns
@@ -351,13 +360,15 @@ impl ArrowTarget {
         }
         if self.has_fixed_types || len == 0 {
             let expected = self.with_expected_types(&wanted)?;
+            // Fail if the cast would change the meaning of values, as from text to numbers.
             check_kinds(&batch, &wanted, &expected)?;
             wanted = expected;
         }
         cast(&batch, wanted)
     }
 
-    /// Returns the expected columns, after any other columns of `found`.
+    /// Returns a schema that has the columns of `found` that were not expected, followed by the
+    /// expected columns. Fails for an unexpected column unless `allows_other_columns` is set.
     fn with_expected_types(&self, found: &Schema) -> Result<Schema> {
         let is_expected = |name: &String| self.columns.iter().any(|(other, _)| other == name);
         let expected = |(name, field): &(String, Option<FieldRef>)| {
@@ -387,8 +398,8 @@ impl ArrowTarget {
         Ok(Schema::new(fields))
     }
 
-    /// Converts the rows of one `RowBatch` whose fields are all in columns, and not in its
-    /// `records`.
+    /// Converts rows of one `RowBatch` whose fields are all in columns. The batch must have no
+    /// `records`, which hold each row as a map.
     fn selection(&self, rows: &Selection<'_>) -> Result<RecordBatch> {
         let columns = rows
             .batch
@@ -406,7 +417,8 @@ fn mixed_types(name: &str) -> Error {
     .help("give the values one type in a `compute`, for example with `string(…)`")
 }
 
-/// Returns the fields and types that hold the first rows of an input without a schema.
+/// Infers Arrow fields from the first rows of an input without a schema. A field that is always
+/// null becomes text.
 pub(crate) fn fields_of_sample(rows: &[Row]) -> Option<Fields> {
     let columns = ArrowTarget::default()
         .fields(&rows.iter().map(Some).collect::<Vec<_>>())

@@ -7,8 +7,8 @@
 //! `1e5`, is not taken for a number.
 //!
 //! Stored state cannot be moved to other keys, so a job keeps the version of these rules that it
-//! first started with, its [`StateRevision`]. Under revision 0, `combine` compares spellings, and
-//! `join` compares spellings without a number's trailing zeros.
+//! first started with, its [`StateRevision`]. Under revision 0, the *first revision*, `combine`
+//! compares spellings, and `join` compares spellings without a number's trailing zeros.
 
 use compact_str::{CompactString, ToCompactString};
 use panewise::checkpoint::StateRevision;
@@ -51,13 +51,14 @@ fn is_date_word(start: [u8; 3]) -> bool {
 pub(crate) enum KeyRule {
     /// The part is compared by its canonical text.
     ByMeaning,
-    /// The part is the result of `string(…)`, and is compared character by character.
+    /// The part is the result of the job file's function `string(…)`, and is compared character by
+    /// character.
     BySpelling,
     /// The part is compared as under revision 0.
     FirstRevision,
 }
 
-/// Returns whether the job's state has the form of revision 0.
+/// Returns whether the job first started under revision 0.
 pub(crate) fn is_first_revision(revision: &StateRevision) -> bool {
     revision.get() == 0
 }
@@ -67,6 +68,7 @@ pub(crate) fn is_first_revision(revision: &StateRevision) -> bool {
 pub(crate) fn is_plain_key(text: &str) -> bool {
     match text.as_bytes() {
         [first, ..] if first.is_ascii_digit() => text.bytes().all(|byte| byte.is_ascii_digit()),
+        // Text of eight or more bytes that starts with a letter can be a date, as `May 1 2026` is.
         [first, second, third, _, _, _, _, _, ..] if first.is_ascii_alphabetic() => {
             !is_date_word([
                 first.to_ascii_lowercase(),
@@ -113,7 +115,8 @@ impl Value {
             .as_bytes()
             .windows(4)
             .any(|run| run.iter().all(u8::is_ascii_digit));
-        // A time has microseconds, so texts that differ in later decimals would become equal.
+        // A `Timestamp` has only microseconds, so texts that differ in their nanoseconds would
+        // become equal.
         if !has_year || self.extra_nanos() > 0 {
             return None;
         }
@@ -134,8 +137,9 @@ impl Value {
         }
     }
 
-    /// Returns the one form that all equal values share, apart from the spelling of text. Empty
-    /// text becomes null, numbers lose trailing zeros, and fields are sorted.
+    /// Returns the *canonical form* of the value, which all equal values share: empty text becomes
+    /// null, numbers lose trailing zeros, and fields are sorted. Other text keeps its spelling,
+    /// which only `canonical_text` normalizes.
     pub(crate) fn into_canonical(self) -> Self {
         match self {
             _ if self.is_empty() => Self::Null,
@@ -167,8 +171,9 @@ impl Value {
         }
     }
 
-    /// Returns the value with every scalar but null converted to its spelling, as text that has no
-    /// declared type and the default locale.
+    /// Returns the value with every scalar but null converted to its spelling, as plain text: it is
+    /// not marked as a date or another `TextType`, and has the default locale (decimal separator,
+    /// date order and time zone).
     pub(crate) fn to_spelling(&self) -> Self {
         self.map_scalars(&|scalar| match scalar {
             Self::Null => Self::Null,

@@ -109,7 +109,8 @@ pub(crate) fn locale_for(text_type: TextType, locale: Locale) -> Locale {
     }
 }
 
-/// Returns the locale that has this time zone and is otherwise the default.
+/// Returns the locale that has this time zone and is otherwise the default. A `Spelling` is the
+/// part of a locale that applies to times, and its `dates` is the order of day and month.
 pub(crate) fn zone_locale(zone: Option<Zone>) -> Locale {
     Locale {
         times: Spelling { dates: None, zone },
@@ -240,7 +241,7 @@ impl Value {
         }
     }
 
-    /// Converts the value to a boolean. An empty value gives `None`.
+    /// Converts the value to a boolean. Null and empty text give `None`.
     pub(crate) fn to_bool(&self) -> Result<Option<bool>, String> {
         match self {
             Self::Bool(boolean) => Ok(Some(*boolean)),
@@ -320,8 +321,8 @@ impl Value {
         Self::Text(text.into(), locale, text_type)
     }
 
-    /// Returns the value with the first locale among `operands` that is not the default. This lets
-    /// text that is computed from other text keep the locale of its input.
+    /// Attaches a locale to the value: the first locale among `operands` that is not the default.
+    /// This lets text that is computed from other text keep the locale of its input.
     pub(crate) fn with_locale_of<'a>(
         mut self,
         operands: impl IntoIterator<Item = &'a Self>,

@@ -24,6 +24,8 @@ impl Value {
     /// Converts the value to a `Number` or, if a decimal cannot hold the value, to a `Float`.
     pub(crate) fn to_numeric(&self) -> Result<Self, String> {
         let decimal = self.number();
+        // A parsed number that uses all 28 decimals (its `scale`), or that is zero, may have been
+        // rounded, and is compared with its float below.
         if let Ok(number) = decimal
             && (matches!(self, Self::Number(_))
                 || (number.scale() < Decimal::MAX_SCALE && !number.is_zero()))
@@ -47,7 +49,8 @@ impl Value {
         }
     }
 
-    /// Returns the value, or fails if it is text whose number would be rounded to fit in 28 digits.
+    /// Returns the value unchanged, or fails if it is text whose number would be rounded to fit in
+    /// 28 digits.
     pub(crate) fn unrounded(&self) -> Result<&Self, String> {
         let significant = |text: &str| {
             text.bytes()
@@ -98,6 +101,7 @@ impl Value {
             Self::Number(number) => Some(to_float(*number)),
             Self::Float(bits) => Some(f64::from_bits(*bits)).filter(|float| !float.is_nan()),
             Self::Text(text, locale, _) => {
+                // `plain_number` rewrites a number such as `1.234,5` as `1234.5`.
                 let float: f64 = if locale.decimal_comma {
                     locale.plain_number(text)?.parse().ok()?
                 } else {
@@ -141,7 +145,8 @@ impl Value {
         }
     }
 
-    /// Orders two quantities. Returns `None` unless both are numbers, times or durations.
+    /// Orders two quantities. Returns `None` unless both are numbers, both are times, or both are
+    /// durations.
     pub(crate) fn compare_quantity(&self, other: &Self) -> Option<Ordering> {
         match (self, other) {
             (Self::Number(a), Self::Number(b)) => Some(a.cmp(b)),

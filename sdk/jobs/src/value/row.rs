@@ -109,8 +109,8 @@ impl Row {
     /// `key_names`.
     ///
     /// The parts of `key` are text, because rows are grouped by the text of their keys. If this row
-    /// still has a key field with that text, the field's value is used instead, so that a number
-    /// stays a number.
+    /// still has the key's field, and the field's value is written as the same text, that value is
+    /// used instead, so that a number stays a number.
     pub(crate) fn key_fields(&self, key_names: &[String], key: &Value) -> Self {
         let parts = key_parts(key, key_names.len());
         let fields = key_names.iter().zip(parts).map(|(name, part)| {

@@ -31,7 +31,8 @@ struct LocatedError {
 }
 
 impl Document {
-    /// Decodes a node. `common_options` is described at [`NodeDeserializer::common_options`].
+    /// Decodes a node. The error for an unknown option may suggest
+    /// [`NodeDeserializer::common_options`].
     fn try_decode<T: DeserializeOwned>(
         &self,
         node: &Node,
@@ -169,6 +170,8 @@ macro_rules! deserialize_by_parsing {
 impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     type Error = DecodeError;
 
+    /// Reads a value of any type. A plain scalar (one without quotes) may be a boolean or an
+    /// integer, and every other scalar that is not null is text.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         self.record_line();
         match &self.node.content {
@@ -247,8 +250,8 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
     }
 
     /// Reads a map. A scalar counts as one key without a value, which is how a registered type that
-    /// has no options, such as the step `final_values`, is written. A list is passed on, for the
-    /// visitors that accept a list or a map.
+    /// has no options, such as the step `final_values`, is written. A list is given to the visitor
+    /// as a sequence, because some visitors accept either form.
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         self.record_line();
         if matches!(self.node.content, Content::List(_)) {

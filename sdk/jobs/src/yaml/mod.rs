@@ -86,8 +86,8 @@ impl Node {
         }
     }
 
-    /// Returns the entries of a map. A scalar such as `global` counts as a map with that one key
-    /// and a null value. Null and lists have no entries.
+    /// Returns the entries of a map. A scalar, such as `global` in `window: global`, counts as a
+    /// map with that one key and a null value. Null and lists have no entries.
     pub(crate) fn entries(&self) -> Vec<Entry> {
         match &self.content {
             Content::Map(entries) => entries.to_vec(),
@@ -126,7 +126,8 @@ impl Node {
 
     /// Appends the node to `output`, in a form that does not depend on the layout of the file. When
     /// a finished job is run again, this form is compared with the form stored by the earlier run,
-    /// so the form must not change.
+    /// to detect that the job has been edited. The form must therefore be the same in every
+    /// release.
     pub(crate) fn write_canonical(&self, output: &mut String) {
         output.push('(');
         match &self.content {

@@ -55,7 +55,8 @@ impl Document {
                 }
                 Event::Scalar(text, style, anchor, None) => (anchor, scalar(line, &text, style)),
                 Event::Alias(anchor) => {
-                    // The parser has seen the anchor, so an absent node is one that is still open.
+                    // The parser rejects an unknown anchor. So if `anchored` lacks this anchor, its
+                    // list or map has not ended yet, and contains the alias.
                     let Some(target) = anchored.get(&anchor) else {
                         return Err(self.error_at(line, "an alias is within what it stands for"));
                     };

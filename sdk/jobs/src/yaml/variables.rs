@@ -86,8 +86,9 @@ fn append_to_expression(
 ) -> Result<(), String> {
     let escaped = escape(value);
     let Some(quote_offset) = unclosed_quote(expression) else {
-        // The expression function `dyn` gives text that, like a CSV field, may still be used as a
-        // number or a time.
+        // The variable is not within quotes, so it becomes a literal of its own. The expression
+        // function `dyn` gives text that, like a CSV field, may still be used as a number or a
+        // time.
         expression.push_str(&format!("dyn('{escaped}')"));
         return Ok(());
     };

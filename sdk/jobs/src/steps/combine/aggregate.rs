@@ -80,6 +80,7 @@ impl Aggregate {
             Self::Mean(_) => Some(typed(DataType::Float64)),
             Self::Sum(argument) => {
                 let argument = argument.value_type(schema)?;
+                // A sum has the type that adding two of the values would have.
                 number_from(&argument, &argument, i8::max)
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
@@ -92,6 +93,7 @@ impl Aggregate {
                 {
                     Some(field)
                 }
+                // Any other temporal type gives a UTC timestamp.
                 field => field.data_type().is_temporal().then(instant),
             },
         }
@@ -116,6 +118,7 @@ impl Aggregate {
                 Value::Text(text, ..) if text.eq_ignore_ascii_case("false") => Ok(Value::Null),
                 _ => Ok(true.into()),
             },
+            // `unrounded` fails for text that has more digits than a decimal can hold.
             Self::Sum(_) | Self::Mean(_) => match value.unrounded()?.to_numeric()? {
                 Value::Float(bits) if !f64::from_bits(bits).is_finite() => {
                     Err(format!("{} is not a finite number", value.quoted()))
@@ -123,6 +126,7 @@ impl Aggregate {
                 number => Ok(number),
             },
             Self::Min(_) | Self::Max(_) if is_local_time(&value) => Ok(value),
+            // A quantity is a number, a time or a duration.
             Self::Min(_) | Self::Max(_) => value.unrounded()?.to_quantity(),
             // Values are distinct if their texts differ, so the texts `1.5` and `1.50` count as two
             // values.
@@ -250,7 +254,8 @@ impl Accumulator {
 /// The total weight of each distinct value. A value whose total is zero is removed. Checkpoints
 /// store this as a map.
 ///
-/// In most groups this stays empty, so the hash map is allocated only when the first value is
+/// Every group also uses this type to count the different ways in which its key is written, and in
+/// most groups those counts stay empty. So the hash map is allocated only when the first value is
 /// added.
 #[derive(Clone, Default, Deserialize)]
 #[serde(from = "HashMap<Value, i64>")]

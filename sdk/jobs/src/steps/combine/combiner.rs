@@ -4,8 +4,9 @@
 //!
 //! A *spelling* is the exact text in which a value is written. Rows are grouped by the *group key*,
 //! a normalized text of their key, so that the number `1` from JSON is in the same group as the
-//! text `1` from CSV. A key that is not just that text is carried along as the *typed key*, so that
-//! in the output a number is still a number, and text keeps its spelling.
+//! text `1` from CSV. If a row's original key differs from its group key, the original is carried
+//! along as the *typed key*, so that in the output a number is still a number, and text keeps its
+//! spelling.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,6 +30,7 @@ pub(super) type AggregateValues = SmallVec<[Value; 1]>;
 /// The keys and aggregates of one `combine`.
 #[derive(Clone)]
 pub(super) struct Combiner {
+    /// The formulas for the parts of the key.
     pub(super) by: NamedFields<Expression>,
     pub(super) fields: NamedFields<Aggregate>,
     /// The version of the rules for keys that the job first started with, and must keep. Revision
@@ -64,7 +66,9 @@ impl Combiner {
         self.needs_one_spelling.load(Ordering::Relaxed) && !is_first_revision(&self.revision)
     }
 
-    /// Returns a row's key, given the result of [`Value::into_key`] for each of its parts.
+    /// Returns a row's key, given the result of [`Value::into_key`] for each of its parts. A part
+    /// that is compared by meaning has a typed key even if it equals its group key, if it is text
+    /// such as `1.1` that may be a version number. `check_spellings` needs those texts.
     pub(super) fn row_key(&self, mut parts: SmallVec<[Value; 2]>) -> RowKey {
         let is_first_revision = is_first_revision(&self.revision);
         let mut group_parts: SmallVec<[Value; 2]> = SmallVec::new();
@@ -182,6 +186,7 @@ impl CombineFn<AggregateValues> for Combiner {
         Ok(results)
     }
 
+    // Values can be retracted from every aggregate except `min` and `max`.
     fn has_inverse(&self) -> bool {
         !self
             .fields
@@ -198,6 +203,7 @@ impl CombineFn<AggregateValues> for Combiner {
         Ok(())
     }
 
+    // `subtract` undoes the merge of a whole accumulator, whereas `retract` removes one row.
     fn can_subtract(&self) -> bool {
         self.has_inverse()
     }

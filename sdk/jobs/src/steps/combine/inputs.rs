@@ -3,7 +3,12 @@
 //! by key and window, and aggregates each group.
 //!
 //! Rows are grouped by a normalized text of their key, the *group key*. If that text differs from
-//! the key that a row had, the original is carried along for the output as the *typed key*.
+//! the key that a row had, the original is carried along for the output as the *typed key*. A row's
+//! input to the combiner, its `AggregateValues`, is one value for each aggregate, followed by the
+//! typed key if there is one.
+//!
+//! A `Selection` is some of the rows of one `RowBatch`, a group of rows that is stored by column. A
+//! combiner's `by` has the formulas for the parts of the key, and its `fields` are the aggregates.
 
 use arrow_array::Array;
 use panewise::Result;
@@ -59,6 +64,8 @@ impl<'a> Inputs<'a> {
             && !text.is_empty()
             && is_plain_key(text)
             && *locale == Locale::default();
+        // Before an upsert sink, every row may need a typed key, so that the combiner can check
+        // that a group's key is always written in the same way.
         (is_plain && !self.combiner.needs_one_spelling()).then_some(text)
     }
 
@@ -93,6 +100,8 @@ impl<'a> Inputs<'a> {
         let value = expression.convert(self.rows, &self.arguments[position], row, |value| {
             aggregate.input(value)
         })?;
+        // A job that first started under version 0 of the rules for stored values keeps those
+        // rules, and stores times without their zones.
         if matches!(value, Value::Time(_, Some(_))) && is_first_revision(&self.combiner.revision) {
             return Ok(value.to_first_revision());
         }
@@ -110,6 +119,7 @@ impl<'a> Inputs<'a> {
             typed_keys.extend(key.typed_key.map(|typed_key| (row, typed_key)));
         }
         for (position, aggregate) in self.combiner.fields.definitions().enumerate() {
+            // Convert the whole column at once if possible, and otherwise each value by itself.
             let numbers = match aggregate {
                 Aggregate::Count(_) | Aggregate::CountDistinct(_) => None,
                 _ => self.arguments[position].to_numbers(len),

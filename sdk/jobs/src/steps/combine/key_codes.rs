@@ -29,14 +29,17 @@ pub(super) const VALUE_ENTRY_BYTES: usize = 64;
 #[derive(Default)]
 pub(super) struct KeyCodes {
     locales: Vec<Locale>,
-    /// The numbers of the texts that are too long to be inline, in one map for each entry of
+    /// The serial numbers of the texts that are too long to be inline, in one map for each entry of
     /// `locales`.
     texts: Vec<HashMap<Box<str>, u64>>,
+    /// The serial numbers of the values that are in no text column and are not integers.
     values: HashMap<Value, u64>,
-    /// The numbers of keys that have several parts. Each entry is found by the code of the parts so
-    /// far, and the code of the next part.
+    /// The serial numbers of keys that have several parts. Each entry is found by the code of the
+    /// parts so far, and the code of the next part.
     pairs: HashMap<(u128, u128), u64>,
+    /// The last serial number that has been given out.
     count: u64,
+    /// The estimated size of the maps.
     pub(super) bytes: usize,
 }
 
@@ -72,6 +75,9 @@ impl KeyCodes {
                     if texts.is_null(row) {
                         return NULL_CODE;
                     }
+                    // The lowest 32 bits of a view are the text's length. Inline text needs only
+                    // the lowest byte for that, so the locale's position goes into the bytes above
+                    // it.
                     if view as u32 as usize <= MAX_INLINE_BYTES {
                         return view | (position as u128) << 8;
                     }

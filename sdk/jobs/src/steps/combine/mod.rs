@@ -4,6 +4,11 @@
 //! Rows are grouped by a normalized text of their key, the *group key*, in which `1.50` and `1.5`
 //! are the same. If that text differs from the key that the rows had, the original is carried along
 //! after the aggregates as the *typed key*, and the output shows the typed key.
+//!
+//! A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
+//! `Selection::runs` divides elements into groups of consecutive rows that share one `RowBatch`. A
+//! `Batch` is the SDK's bundle of elements. Its `columns` are not fields of the rows: they hold the
+//! elements' event times, windows and panes.
 
 mod aggregate;
 mod combiner;
@@ -69,7 +74,8 @@ impl Combine {
     }
 }
 
-/// The grouping of a `combine` step.
+/// The grouping of a `combine` step. The SDK takes its input either as key-value `pairs`, or
+/// through `Partials`, which aggregates whole columns before the shuffle.
 struct Grouping(Arc<Combiner>);
 
 impl BatchGrouping<TableRow> for Grouping {
@@ -98,9 +104,11 @@ impl BatchGrouping<TableRow> for Grouping {
 /// The shape of a `combine` step's output.
 struct Output {
     combiner: Arc<Combiner>,
+    /// The names of the output fields.
     names: Vec<String>,
     /// Whether the rows start with the bounds of their windows.
     has_window_fields: bool,
+    /// The time zone of the windows, if those are calendar windows.
     window_zone: Option<Zone>,
 }
 
@@ -201,6 +209,7 @@ impl Transform for Combine {
             .fields
             .definitions()
             .map(|aggregate| aggregate.result_type(&rows.schema));
+        // A closed schema allows no fields other than those that are added to it.
         let mut schema = RowSchema::closed([]);
         for (name, value_type) in output_names
             .iter()
@@ -208,12 +217,15 @@ impl Transform for Combine {
         {
             schema.add(name, RowSchema::default().with_type(value_type));
         }
+        // A later upsert sink may set this flag. The combiner then fails if one group's key is
+        // written in two ways, such as `1.5` and `1.50`.
         let needs_one_spelling = Arc::default();
 
         let combiner = Arc::new(Combiner {
             by: self.by.clone(),
             fields: self.fields.clone(),
             needs_one_spelling: Arc::clone(&needs_one_spelling),
+            // The version of the rules for keys that the job first started with, and must keep.
             revision: rows.table.pipeline().state_revision(),
         });
         let output = Output {

@@ -4,9 +4,13 @@
 //!
 //! Rows are grouped by slice and by the [code](super::key_codes) of their key. A *slice* is a range
 //! of event time whose rows all belong to the same windows. A *code* is 128 bits that stand for a
-//! key, and are cheaper to compute than the normalized key by which rows are shuffled. That key is
-//! computed only for the first row of a group. If two codes stand for one key, their accumulators
-//! are merged later.
+//! key, and are cheaper to compute than the normalized key by which rows are shuffled. The
+//! normalized key is computed only for the first row of a group. If two codes stand for one key,
+//! their accumulators are merged later.
+//!
+//! A *group* is the rows of one slice that have one code. A `TableRow` refers to one row of a
+//! `RowBatch`, a group of rows that is stored by column. `Selection::runs` divides elements into
+//! groups of consecutive rows that share one `RowBatch`.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -35,7 +39,8 @@ struct Group {
     accumulator: GroupAccumulator,
 }
 
-/// An entry of a slice's hash table. It is small, so that the table stays in the CPU's cache.
+/// An entry of a slice's hash table: the hash of a code, and the position of that code's group in
+/// `Slice::groups`. The entry is small, so that the table stays in the CPU's cache.
 struct GroupIndex {
     hash: u32,
     group: u32,
@@ -52,8 +57,10 @@ fn widen(hash: u32) -> u64 {
 struct Slice {
     indexes: HashTable<GroupIndex>,
     groups: Vec<Group>,
-    /// The positions and keys of the groups whose key is not just the text in their code, in order.
+    /// The position and normalized key of each group whose key cannot be read back from its code,
+    /// in order of position. Only the code of a short text that needs no normalizing holds its key.
     other_keys: Vec<(usize, Value)>,
+    /// The estimated size of this slice in memory.
     bytes: usize,
 }
 
@@ -79,6 +86,7 @@ impl Partials {
     }
 
     /// Returns the position of each row's group within the row's slice, and adds the new groups.
+    /// `slices` has the number of each row's slice.
     fn find_groups(&mut self, inputs: &Inputs<'_>, slices: &[u32]) -> Result<Vec<u32>> {
         let codes = self.codes.of_keys(&inputs.key_parts, slices.len());
         let hashes: Vec<u32> = codes
@@ -129,6 +137,7 @@ impl Partials {
             return Ok(index.group);
         }
         let group = slice.groups.len();
+        // A `Group` holds its first aggregate's accumulator inline, and any others on the heap.
         let extra_aggregates = self.combiner.fields.len().saturating_sub(1);
         let mut bytes = size_of::<Group>()
             + size_of::<GroupIndex>()
@@ -138,6 +147,8 @@ impl Partials {
             let key = inputs.key(row)?;
             slice.other_keys.push((group, key.group_key));
             bytes += VALUE_ENTRY_BYTES;
+            // The typed key is the row's original key, which is kept for the output if it differs
+            // from the normalized key.
             if let Some(typed_key) = key.typed_key {
                 accumulator.keys.add(typed_key, 1);
                 bytes += 4 * VALUE_ENTRY_BYTES;
@@ -178,6 +189,8 @@ impl Partials {
                     if let (Accumulator::Sum(sum), Some(number)) =
                         (&mut fields[position], numbers.get(row))
                     {
+                        // No row is retracted from a partial aggregate, which allows a faster
+                        // addition.
                         sum.add_for_good(number);
                     }
                 }
@@ -190,6 +203,7 @@ impl Partials {
                     &numbers,
                     column,
                 ) {
+                    // A count of rows has the constant argument `true`.
                     (Accumulator::Count(count), _, Column::Constant(Value::Bool(true))) => {
                         *count += 1
                     }

@@ -62,7 +62,8 @@ impl From<ExactSum> for Subtotals {
     }
 }
 
-/// Returns the scale and the mantissa of the shortest decimal that converts to a finite float.
+/// Returns the scale and the mantissa of the shortest decimal that converts back to `float`.
+/// Returns `None` for a NaN or an infinity.
 fn digits_of(float: f64) -> Option<(i32, i128)> {
     let text = format!("{float:e}");
     let (digits, exponent) = text.split_once('e')?;
@@ -95,7 +96,8 @@ fn long_decimal(mantissa: &BigInt, scale: usize) -> Value {
 }
 
 impl ExactSum {
-    /// Adds a result of [`Value::to_numeric`] if `weight` is 1, and retracts it if `weight` is -1.
+    /// Adds a decimal or a float, as [`Value::to_numeric`] gives, if `weight` is 1, and retracts it
+    /// if `weight` is -1.
     pub(super) fn add(&mut self, value: &Value, weight: i64) {
         let digits = match value {
             Value::Number(number) => Some((number.scale() as i32, number.mantissa())),
@@ -231,7 +233,8 @@ impl ExactSum {
         })
     }
 
-    /// Returns the sum at the given scale, if it can be computed in 128 bits and is a decimal.
+    /// Returns the sum at the given scale, if it can be computed in 128 bits and fits in a
+    /// `Decimal`.
     fn decimal_total(subtotals: &[Subtotal], scale: i32) -> Option<Decimal> {
         let mut total = 0_i128;
         for &(own_scale, _, mantissa) in subtotals {

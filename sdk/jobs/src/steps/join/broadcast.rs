@@ -1,7 +1,8 @@
 //! A broadcast hash join for the `join` step of a job file (a pipeline written in YAML). Every
 //! worker thread holds the whole right side in a hash table, and looks its own left rows up in that
 //! table. The left rows are not shuffled, and stay in their `RowBatch`es (groups of rows that are
-//! stored by column).
+//! stored by column). A `TableRow` refers to one row of such a batch. `Selection::runs` divides
+//! elements into groups of consecutive rows that share one `RowBatch`.
 //!
 //! An output row is a left row with one more field, which holds the right row and is named after
 //! the step that gives the right side. A part of a key is *empty* if it is null or empty text, and
@@ -33,12 +34,15 @@ const MAX_OUTPUT_ROWS: usize = 16_384;
 
 /// The settings of one join.
 pub(super) struct Lookup {
+    /// The formulas for the parts of each side's key.
     pub(super) left_on: Vec<Expression>,
     pub(super) right_on: Vec<Expression>,
     /// The name of the field that gets the right row.
     pub(super) right_name: String,
-    /// Whether a key matches only its latest right row, and not all of its right rows.
+    /// Whether a key matches only its right row with the latest event time, and not all of its
+    /// right rows.
     pub(super) keeps_only_latest: bool,
+    /// Whether a left row without a match is kept, as in a left outer join.
     pub(super) keeps_unmatched: bool,
 }
 
@@ -94,9 +98,12 @@ impl Lookup {
         for rows in Selection::runs(&elements) {
             let columns = KeyColumns::evaluate(&self.right_on, &rows)?;
             for row in 0..rows.len() {
+                // `texts` normalizes each part, so that `1.50` matches `1.5`. `false` selects the
+                // current rules for keys: only a job with checkpoints can be bound to older rules.
                 let key = joined_text(&columns.texts(row, false)?);
                 // Texts such as `1.1` and `1.10` are one key as numbers, but may be different
-                // version numbers, so the right side must not have both.
+                // version numbers, so the right side must not have both. `versions` gives the
+                // position and the exact text of each part that is such a number.
                 for (part, spelling) in columns.versions(row) {
                     let earlier = spellings
                         .entry((key.clone(), part))
@@ -115,6 +122,7 @@ impl Lookup {
                 position += 1;
             }
         }
+        // Remove the keys that have an empty part.
         matches.remove("");
         let rows = elements
             .iter()
@@ -174,6 +182,7 @@ impl Lookup {
             if left_rows.len() >= MAX_OUTPUT_ROWS {
                 return Ok((left_rows, positions.finish(), row));
             }
+            // A plain key is text that needs no normalizing.
             let matches = match &keys.columns[..] {
                 [Column::Text(texts, _)]
                     if texts.is_valid(row) && is_plain_key(texts.value(row)) =>
@@ -216,6 +225,7 @@ impl Lookup {
         if batch.has_field(&self.right_name) {
             return Err(name_is_taken(&self.right_name));
         }
+        // The joined rows no longer have the grouping keys of an earlier `combine` step.
         batch.keys = None;
         batch.set(
             &self.right_name,

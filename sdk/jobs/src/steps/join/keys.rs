@@ -6,7 +6,13 @@
 //! but would be different version numbers.
 //!
 //! A job keeps the rules for keys that it first started with. `is_first_revision` says that those
-//! are the rules of revision 0.
+//! are the rules of version 0, and `key_rule(false)` gives an expression's rule under the current
+//! version.
+//!
+//! A `TableRow` refers to one row of a `RowBatch`, a group of rows that is stored by column.
+//! `Selection::runs` divides elements into groups of consecutive rows that share one `RowBatch`. A
+//! `Batch` is the SDK's bundle of elements. Its `columns` are not fields of the rows: they hold the
+//! elements' event times, windows and panes.
 
 use panewise::Result;
 use panewise::batch::{Batch, Mapping};
@@ -19,7 +25,9 @@ use crate::table::{Column, Selection, TableRow};
 use crate::value::key::{KeyRule, ambiguous_keys, is_first_revision};
 use crate::value::row::Row;
 
-/// The key of a row: the canonical text of each part, and a tag. Checkpoints store this tuple.
+/// The key of a row: the canonical text of each part, and a tag. A key has one part for each
+/// expression (a formula over a row's fields) in the step's `on` option. Checkpoints store this
+/// tuple.
 ///
 /// A key that has an empty part (null or empty text) must match nothing, so such a key gets a tag
 /// that only its own side uses. Every other key has [`MATCHABLE_TAG`].
@@ -127,6 +135,7 @@ pub(super) fn check_spellings(table: PCollection<TableRow>, key_parts: Vec<Expre
     let revision = table.pipeline().state_revision();
     let spellings = table.map_batches("spellings", Mapping::Any, move |input| {
         let mut values = Vec::new();
+        // For each output element, the index of the input row that it comes from.
         let mut kept = Vec::new();
         let mut first = 0;
         for rows in Selection::runs(&input.values).filter(|_| !is_first_revision(&revision)) {

@@ -71,6 +71,8 @@ impl Join {
     /// right side must be small enough for every worker thread to hold, and looking the left rows
     /// up in it must give the same output as the join's rule.
     fn can_broadcast(&self, left: &Rows, right: &Rows) -> bool {
+        // `plain_input` is set for rows that come from a bounded read of files, and have been
+        // neither grouped nor windowed since.
         let (Some(left), Some(right)) = (left.plain_input, right.plain_input) else {
             return false;
         };
@@ -99,11 +101,14 @@ impl Transform for Join {
                     .help("give both of them one field for each part of the key"),
             );
         }
+        // If either side wraps a part of the key in `string(…)`, both compare that part as text.
         let (left_on, right_on) = with_common_rules(&self.on, right_on);
         let right_name = self.with.clone();
         let mut schema = left.schema.clone();
         schema.try_add(&right_name, right.schema.clone())?;
 
+        // The broadcast table is outside the job's state, so `may_hold_tables` is set only in a
+        // single-process run with neither checkpoints nor a memory limit.
         if context.may_hold_tables && self.can_broadcast(&left, &right) {
             let lookup = broadcast::Lookup {
                 left_on,
@@ -115,6 +120,8 @@ impl Transform for Join {
             // The right side is small, so its source need not leave any field out.
             right.schema.use_all_fields();
             return Ok(Rows {
+                // The output can be the left side of another broadcast join, but its size is
+                // unknown.
                 plain_input: left.plain_input.map(|input| PlainInput {
                     bytes: None,
                     ..input
@@ -126,9 +133,12 @@ impl Transform for Join {
         // may need any of their fields.
         left.schema.use_all_fields();
         right.schema.use_all_fields();
+        // Fail the job if a bounded right side has keys such as `1.1` and `1.10`, which are equal
+        // as numbers but may be different version numbers.
         if right.plain_input.is_some() {
             check_spellings(right.table.clone(), right_on.clone());
         }
+        // The time zone of calendar windows, which matters only if the rows keep their windows.
         let window_zone = left
             .window_zone
             .filter(|_| matches!(self.rule, JoinRule::ByWindow));
@@ -146,6 +156,7 @@ impl Transform for Join {
             _ => WindowStatus::RemovedByJoin,
         };
 
+        // The tags keep a key that has a null or empty part from matching the other side.
         let left = key_rows(left.table, left_on, LEFT_ONLY_TAG);
         let right = key_rows(right.table, right_on, RIGHT_ONLY_TAG);
         let join = left.join(right);
