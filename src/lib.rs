@@ -5,7 +5,7 @@ mod manual;
 mod program;
 mod run;
 
-// Linking this crate registers the local runners.
+// Linking `panewise_local` registers the runners that use one process.
 use panewise_local as _;
 
 pub use panewise_diagram as diagram;

@@ -90,8 +90,8 @@ fn starts_from_scratch(options: &RunOptions) -> bool {
         return false;
     };
     // The job is new if the store has no checkpoint, no leftover state files, and no checkpoints
-    // that a run on a cluster has written. If the store cannot be read, the job reports that error
-    // when it starts.
+    // that a run on a cluster has written. If the store cannot be read, `prepare` is skipped, and
+    // the job reports the error when it starts.
     store
         .listing()
         .is_ok_and(|listing| listing.latest().is_none())

@@ -57,6 +57,7 @@ impl Run for Pipeline {
     fn spawn(&self, options: &RunOptions) -> Result<Job> {
         let planned = PlannedJob::new(self, options)?;
         if let Err(error) = check_unfinished(&planned.plan) {
+            // The job will not run, so release what its sources and sinks hold.
             planned.plan.close_connectors();
             return Err(error);
         }
@@ -114,7 +115,8 @@ fn console(plan: &Arc<Plan>, _owns_process: bool) -> Result<Option<Box<dyn Obser
 fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> Result<Report> {
     let planned = PlannedJob::new(pipeline, options)?;
     for step in planned.plan.graph().steps() {
-        // A sink such as `into_stream` waits for this program to read its output.
+        // A sink such as `into_stream`, which hands the output to this program as an async stream,
+        // waits for the program to read that stream.
         if step.sink().is_some_and(|sink| sink.waits_for_host) {
             let cause =
                 "the job would wait for its stream to be read, while the program waits for the job";
@@ -129,8 +131,8 @@ fn run_to_end(pipeline: &Pipeline, options: &RunOptions, owns_process: bool) -> 
 /// Fails if the job has a source that never ends, but its checkpoints show that it has finished.
 /// Such a job would end at once, while the program expects it to keep reading.
 fn check_unfinished(plan: &Plan) -> Result<()> {
-    // This call only prepares the error, if any source never ends. The error is returned below if
-    // the job has really finished.
+    // `check_live_input` assumes that the job has finished, and fails if any source is not `finite`
+    // (known to end). Its error is returned below only if the job has really finished.
     let Err(error) = finished::check_live_input(plan.graph(), |source| !source.finite) else {
         return Ok(());
     };
@@ -144,6 +146,8 @@ fn check_unfinished(plan: &Plan) -> Result<()> {
         .ok()?;
         let listing = store.listing().ok()?;
         let id = listing.latest()?;
+        // The job has finished if its latest checkpoint is the final one, and the sinks have
+        // committed that checkpoint's output.
         Some(listing.is_committed(id) && store.manifest(id).ok()?.phase.is_last())
     };
     if options.checkpoints.from_savepoint.is_none()
@@ -158,6 +162,8 @@ fn check_unfinished(plan: &Plan) -> Result<()> {
 /// Prints the results of a job that has run: notes on unusual counts (such as dropped elements),
 /// the user's metrics, advice about late data, and a summary.
 fn print_results(report: &Report) {
+    // These endings have no results: the reader of the output closed the pipe, an earlier run had
+    // finished the job, the job was left to a cluster, or only the plan was printed.
     if matches!(
         report.ending,
         Ending::OutputClosed | Ending::AlreadyFinished | Ending::Detached | Ending::Explained
@@ -170,6 +176,7 @@ fn print_results(report: &Report) {
     for (name, reading) in &report.metrics {
         print_line(&format!("{name}: {reading}"));
     }
+    // A finding is a problem that the job has diagnosed in itself.
     for finding in &report.findings {
         if finding.symptom == Symptom::LateData && finding.help.is_some() {
             print_line(&finding.to_string());

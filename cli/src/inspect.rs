@@ -71,7 +71,9 @@ fn describe(checkpoint: &CheckpointSummary) -> String {
     text
 }
 
-/// Appends a table that has one row for each step. A source's row is followed by its splits.
+/// Appends a table that has one row for each step. A source's row is followed by its splits. A step
+/// is one transform of the pipeline, and its `elements` are those that it has taken in or, for a
+/// source, emitted.
 fn write_step_table(text: &mut String, checkpoint: &CheckpointSummary) {
     if checkpoint.steps.is_empty() {
         return;

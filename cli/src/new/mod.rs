@@ -55,7 +55,8 @@ fn dependency_on(source_id: &str) -> Option<String> {
     }
 }
 
-/// Returns a dependency on the source that `cargo install` took this program from.
+/// Returns a dependency on the Git commit or registry version that `cargo install` built this
+/// program from.
 ///
 /// Cargo records each install in `.crates2.json`, next to the `bin` folder, under a key of the form
 /// `NAME VERSION (SOURCE_ID)`.

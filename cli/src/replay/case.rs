@@ -21,10 +21,11 @@ pub(super) struct Case {
     pub(super) name: Option<String>,
     window: Option<WindowSpec>,
     trigger: Option<TriggerSpec>,
+    /// The accumulation mode.
     mode: Option<Mode>,
     /// The allowed lateness.
     lateness: Option<i64>,
-    /// The event time that each pane gets.
+    /// The event time that each pane gets, like Beam's `TimestampCombiner`.
     timestamp: Option<PaneTime>,
     /// Whether the on-time firing emits a pane even if no element has arrived since the last pane.
     on_time: Option<Emit>,
@@ -45,6 +46,7 @@ pub(super) struct Case {
     /// times.
     #[serde(default)]
     bounded: bool,
+    /// The script.
     #[serde(default)]
     steps: Vec<Step>,
     // The remaining fields are allowed in a case, and are ignored.
@@ -136,7 +138,9 @@ enum TriggerNode {
     Default,
     Never,
     Count(i64),
+    /// Fires after this much processing time has passed since the pane's first element.
     Delay(i64),
+    /// Fires when processing time reaches the next multiple of `period`, shifted by `offset`.
     Aligned {
         period: i64,
         offset: Option<i64>,
@@ -149,6 +153,7 @@ enum TriggerNode {
     All(Vec<TriggerSpec>),
     Repeat(TriggerSpec),
     Sequence(Vec<TriggerSpec>),
+    /// Fires whenever `run` does, until `stop` fires, like Beam's `orFinally`.
     Until {
         run: TriggerSpec,
         stop: TriggerSpec,

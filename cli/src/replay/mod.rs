@@ -58,6 +58,7 @@ pub(crate) struct Args {
 /// Reads the cases in a JSON Lines file, in order. Fails if any line is invalid.
 fn read_cases<T: DeserializeOwned + Element>(file: &Path) -> Result<Vec<T>> {
     let pipeline = Pipeline::new();
+    // The rejects are the lines that cannot be decoded.
     let (cases, rejects) = pipeline.read_with_rejects(Jsonl::<T>::new(file));
     let cases = cases.collect_local();
     let rejects = rejects.collect();
@@ -90,7 +91,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(payload) = panewise::runner::worker_payload() {
         return cluster::run_worker(payload, &args.run);
     }
-    // Check the options first, so that a mistake in them is not reported as an error of each case.
+    // Check the options first, by planning an empty pipeline, so that a mistake in them is not
+    // reported as an error of each case.
     Pipeline::new().plan(&args.run)?;
     let standard_stream = Path::new("-");
     let (file, svg_output) = match (&args.file, args.svg.as_deref()) {
@@ -114,7 +116,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         return Err(Error::failed(cause).help(help));
     }
 
-    // Without `texts` there are no outcomes here, and each case runs locally in the loop below.
+    // On a local runner `texts` is empty, so this call runs nothing, and each case runs in the loop
+    // below instead.
     let mut cluster_outcomes = cluster::run(&cases, &texts, &args.run)?.into_iter();
     let mut failures = Vec::new();
     // A sheet is a case's script and panes, laid out for a table or a picture.

@@ -32,7 +32,7 @@ impl PaneValue {
 }
 
 /// A pane, or a *too-late* element (one that arrived after its window had expired), as a key and a
-/// value, with the script step that caused it.
+/// value, with the index of the script's entry (its `step`) that caused it.
 pub(super) type Record = Recorded<(String, PaneValue)>;
 
 /// The outcome of a case that did not fail while it ran.
@@ -106,8 +106,8 @@ fn element_json(Recorded { step, pane }: &Record) -> Value {
     })
 }
 
-/// Returns the fields of a pane. The flags `last` and `retraction` are left out unless they are
-/// set.
+/// Returns the fields of a pane. The flags `last` (the window's final pane) and `retraction` are
+/// left out unless they are set.
 fn pane_json(record: &Record) -> Value {
     let pane = &record.pane;
     let mut fields = element_json(record);

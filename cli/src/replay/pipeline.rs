@@ -53,6 +53,7 @@ fn add_case(
     case: &Case,
     options: &RunOptions,
 ) -> Result<impl FnOnce() -> Outcome + use<>> {
+    // For each grouping, the elements that arrived after their window had expired.
     let mut too_late_outputs = Vec::new();
     let mut add_grouping = |elements: Elements, window: Window, aggregate: Aggregate| {
         let (panes, too_late) = elements
@@ -66,6 +67,7 @@ fn add_case(
         .read(case.script())
         .window_into(Window::inherited().discarding());
     let mut panes = add_grouping(elements, case.window()?, case.aggregate);
+    // `then` is a further grouping, whose input is the panes of the grouping before it.
     for next in std::iter::successors(case.then.as_deref(), |case| case.then.as_deref()) {
         let window = match next.window() {
             Ok(window) => window,

@@ -16,6 +16,7 @@ use super::outcome::{Record, Records};
 pub(super) fn build(case: &Case, records: &Records) -> Sheet {
     let script = case.script();
     let causes = script.steps().iter().map(|step| Cause {
+        // A case has only one input, which needs no name.
         input: None,
         step: step.map(|(key, value)| (printable(key), value.to_string())),
     });
@@ -33,6 +34,7 @@ pub(super) fn build(case: &Case, records: &Records) -> Sheet {
             .causes
             .retain(|cause| matches!(cause.step, ScriptStep::Element(..)));
         for line in &mut sheet.lines {
+            // An index after the last cause stands for the end of the input.
             line.step = sheet.causes.len();
         }
     }
