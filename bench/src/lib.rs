@@ -66,6 +66,7 @@ impl Args {
                 return ExitCode::FAILURE;
             }
         };
+        // A notice is a warning or other message from the job to the person who runs it.
         for notice in &report.notices {
             eprintln!("{notice}");
         }

@@ -22,6 +22,8 @@ fn main() -> ExitCode {
             "wordcount" => workloads::wordcount(pipeline, &input),
             "csv" => workloads::csv(pipeline, &input),
             "skewed" => workloads::skewed(pipeline, events),
+            // Early panes, late panes and retractions. In `rich-replayed`, processing time follows
+            // the events' times instead of the wall clock.
             "rich" => workloads::rich(pipeline, events, Clock::Wall),
             "rich-replayed" => workloads::rich(pipeline, events, Clock::Recorded),
             _ => return None,

@@ -2,7 +2,9 @@
 //! each row of its result. Its argument `count` is the number of events to generate.
 //!
 //! `hash_row` hashes a row whose fields are numbers. `fnv` converts text to such a number by
-//! hashing it, and `ms` converts a time to milliseconds.
+//! hashing it, and `ms` converts a time to milliseconds. `Events::new(count, keys, make)` is the
+//! generated stream, which calls `make` with each event's index, a random key below `keys`, and a
+//! random value.
 
 use std::path::Path;
 
@@ -72,7 +74,8 @@ pub(crate) fn rich(pipeline: &Pipeline, count: u64, clock: Clock) -> PCollection
     let totals = windowed_sums(events, window)
         .map(|(key, sum)| (key / 100, sum))
         .sum_per_key();
-    // The checksum is a sum, so a negated hash cancels the pane that is retracted.
+    // `with_panes` makes each retraction an ordinary element that has a flag. The checksum is the
+    // sum of all hashes, so a negated hash cancels the pane that is retracted.
     hash_sums(totals).with_panes().map(|pane| {
         if pane.retraction {
             pane.value.wrapping_neg()

@@ -64,6 +64,8 @@ pub(crate) const FEW_KEYS: Keys = Keys { first: 0, end: 13 };
 const ITEMS: Keys = Keys { first: 0, end: 12 };
 
 impl Keys {
+    /// Draws a rank from 64 random bits. The high half picks the power of two, and the low bits
+    /// pick a rank within its range.
     #[inline]
     fn rank(self, bits: u64) -> u64 {
         let least = 1 << (self.first + (((bits >> 32) * (self.end - self.first)) >> 32));
@@ -83,6 +85,7 @@ impl Keys {
         }
     }
 
+    /// Returns the lookup table, with a row for each key.
     pub(crate) fn profiles(self) -> impl Iterator<Item = (String, Profile)> + Send {
         (1 << self.first..1 << self.end).map(|rank| {
             (
@@ -96,6 +99,8 @@ impl Keys {
     }
 }
 
+/// Returns the key that has this rank: a prefix of varying length, and eight letters that identify
+/// the rank.
 #[inline]
 fn name(rank: u64) -> String {
     let prefix = &"customer/eu-west/shop-"[..2 + (rank % 21) as usize];

@@ -58,6 +58,7 @@ impl Args {
                 let pipeline = Pipeline::new();
                 (case.panewise)(&pipeline, self.events).write(DigestSink::new(&pipeline));
                 let report = pipeline.run(&self.run)?;
+                // A notice is a warning or other message from the job to the person who runs it.
                 for notice in &report.notices {
                     eprintln!("{notice}");
                 }

@@ -13,6 +13,7 @@ use crate::digest::Digest;
 /// Turns the retraction of a hash into an ordinary element with the negated hash, which cancels the
 /// retracted hash in the checksum.
 pub(crate) fn signed(hashes: PCollection<u64>) -> PCollection<u64> {
+    // `with_panes` makes each element, and each retraction, an ordinary element that has a flag.
     hashes.with_panes().map(|pane| {
         if pane.retraction {
             pane.value.wrapping_neg()

@@ -66,6 +66,7 @@ pub(crate) fn local_item_suggestion(events: Events) -> PCollection<(String, Stri
     people
         .filter(|(_, person)| ["or", "id", "ca"].contains(&person.state.as_str()))
         .join(auctions.filter(|(_, auction)| auction.category == 10))
+        // Match a person with the auctions up to ten minutes earlier or later in event time.
         .within(mins(10), mins(10))
         .inner()
         .map(|(_, (person, auction))| (person.name, person.city, person.state, auction.id))
@@ -110,6 +111,7 @@ pub(crate) fn average_selling_price_by_seller(events: Events) -> PCollection<(Id
         .map(|(auction, bid)| (auction.seller, (auction.id, bid.price)))
         // Order the auctions that close at the same time by ID, so that the result is repeatable.
         .break_ties_by(|&(auction, _)| auction)
+        // Pair each sale with an aggregate over its seller's last ten sales.
         .trailing_count(10, |a| a.mean(|&(_, price)| price as u64))
         .map_values(|(_, mean)| mean.unwrap_or(0.0).round() as Cents)
 }
@@ -145,7 +147,8 @@ pub(crate) fn winning_bids(events: Events) -> PCollection<(Auction, Bid)> {
             Event::Person(_) => {}
         },
     );
-    // The state of each key is the open auction and its bids so far.
+    // `either` merges the two inputs into one keyed stream, without matching them. The state of
+    // each key is the open auction and its bids so far.
     auctions
         .join(bids)
         .either()

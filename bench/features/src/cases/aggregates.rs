@@ -4,6 +4,10 @@
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`).
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys. `plain::in_windows` folds each
+//! key's events in fixed windows, and calls its last argument as each window closes.
 
 use std::collections::VecDeque;
 
@@ -79,6 +83,8 @@ pub(crate) mod sliding_max {
     /// maximum is greater than that of every later slice. The first entry has the window's maximum.
     type Peaks = HashMap<String, VecDeque<(i64, u32)>>;
 
+    /// Emits each key's maximum for the window whose last slice starts at `last_slice`, and forgets
+    /// the slices before that window.
     fn emit(peaks: &mut Peaks, last_slice: i64, digest: &mut Digest) {
         let start = last_slice + PERIOD - SIZE;
         peaks.retain(|key, peaks| {

@@ -5,6 +5,12 @@
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`).
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys, and `KEYS.event` generates the
+//! event that has a given index. `MILD_KEYS` leaves out the 1,023 hottest keys. `blocks` gives the
+//! events' indices in ranges, each with the watermark that follows the range. `plain::in_order`
+//! gives the events in order of event time, and `plain::Every` says when to remove expired state.
 
 use std::collections::VecDeque;
 

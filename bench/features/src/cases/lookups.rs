@@ -4,6 +4,10 @@
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`).
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. `KEYS` is a
+//! Zipf-like distribution of 131,071 keys, and `KEYS.event` generates the event that has a given
+//! index. `KEYS.profiles` gives the table, which has one `Profile` for each key.
 
 use std::hint::black_box;
 

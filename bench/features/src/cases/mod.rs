@@ -34,6 +34,7 @@ macro_rules! case {
 }
 
 pub(crate) const CASES: &[Case] = &[
+    // Generating the events, and nothing else.
     case!("source", lookups::source_alone),
     case!("timer", state::timer),
     case!("timer-ordered", state::timer_ordered),
@@ -41,16 +42,21 @@ pub(crate) const CASES: &[Case] = &[
     case!("dedup", state::dedup),
     case!("interval-join", joins::interval),
     case!("as-of-join", joins::as_of),
+    // Two ways to look each event up in a table: a join, and a side input.
     case!("latest-join", lookups::latest),
     case!("side-map", lookups::side_map),
     case!("pattern", sequences::pattern),
+    // A sum over the minute that precedes each event.
     case!("trailing", sequences::trailing),
     case!("top-10", aggregates::top),
     case!("sliding-max", aggregates::sliding_max),
     case!("float-mean", aggregates::float_mean),
     case!("distinct", aggregates::distinct),
+    // A join of each key's latest rows, which retracts outdated matches.
     case!("tables-join", joins::tables),
+    // Three groupings in a row, with retractions.
     case!("chain", retractions::chain),
+    // A bounded input that is read as a stream, with early and late panes.
     case!("replay", retractions::replay),
     case!("co-group", windows::co_group),
     case!("count-windows", windows::count_windows),

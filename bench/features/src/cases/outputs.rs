@@ -5,6 +5,10 @@
 //! `count` generated events. The two are compared by a checksum (`Digest`) of the hashes of their
 //! output rows. A case that writes a file returns no hashes, because its checksum is computed from
 //! the file.
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. `KEYS` is a
+//! Zipf-like distribution of 131,071 keys, and `KEYS.event` generates the event that has a given
+//! index.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};

@@ -4,6 +4,10 @@
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`). A retraction
 //! subtracts its row's hash from the checksum, which `signed` arranges for a pipeline.
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys, and `KEYS.event` generates the
+//! event that has a given index. `arrival` gives the processing time at which that event arrives.
 
 use std::collections::BTreeMap;
 
@@ -49,6 +53,7 @@ pub(crate) mod chain {
     }
 
     impl Histogram {
+        /// Adds `by` to an item's sum, and moves the item to another bucket if necessary.
         fn change(&mut self, item: u32, by: i64, digest: &mut Digest) {
             let sum = self.sums.entry(item).or_default();
             let old = std::mem::replace(sum, sum.wrapping_add_signed(by));
@@ -61,6 +66,7 @@ pub(crate) mod chain {
             }
         }
 
+        /// Adds `by` to a bucket's count, retracts the old count and emits the new one.
         fn count(&mut self, bucket: u64, by: i64, digest: &mut Digest) {
             let items = self.buckets.entry(bucket).or_default();
             if *items > 0 {
@@ -178,6 +184,8 @@ pub(crate) mod replay {
         let mut windows = BTreeMap::<i64, Totals>::new();
         let (mut watermark, mut period) = (0, 0);
         for event in (0..count).map(|index| KEYS.event(index)) {
+            // The number of the current five-second period of processing time. When a new period
+            // starts, each changed sum fires an early pane.
             let now = arrival(event.id) / EARLY;
             if std::mem::replace(&mut period, now) < now {
                 for (&start, window) in &mut windows {

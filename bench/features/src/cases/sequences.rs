@@ -3,8 +3,12 @@
 //!
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
-//! `count` generated events, and hash each output row for a checksum (`Digest`). The module
-//! `crate::plain` has the helpers that the baselines share.
+//! `count` generated events, and hash each output row for a checksum (`Digest`). `plain::in_order`
+//! gives a baseline the events in order of event time, and `plain::Every` says when to remove
+//! expired state.
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys.
 
 use std::collections::VecDeque;
 
@@ -47,9 +51,9 @@ pub(crate) mod pattern {
         plain::in_order(count, KEYS, |event| {
             let is_live = |view: &Event| event.time - view.time < WITHIN;
             if sweep.is_due(event.time) {
-                keys.retain(|_, runs| {
-                    runs.retain(|(view, _)| is_live(view));
-                    !runs.is_empty()
+                keys.retain(|_, partial_matches| {
+                    partial_matches.retain(|(view, _)| is_live(view));
+                    !partial_matches.is_empty()
                 });
             }
             match event.kind {
@@ -63,10 +67,10 @@ pub(crate) mod pattern {
                     }
                 }
                 BUY => {
-                    let Some(runs) = keys.get_mut(&event.key) else {
+                    let Some(partial_matches) = keys.get_mut(&event.key) else {
                         return;
                     };
-                    runs.retain(|(view, cart)| {
+                    partial_matches.retain(|(view, cart)| {
                         if let Some(cart) = cart.as_ref().filter(|_| is_live(view)) {
                             digest.add(hash([view, cart, &event]));
                         }

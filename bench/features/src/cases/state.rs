@@ -3,6 +3,11 @@
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`).
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys, and `KEYS.event` generates the
+//! event that has a given index. `blocks` gives the events' indices in ranges, each with the
+//! watermark that follows the range. `plain::in_order` gives the events in order of event time.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -179,9 +184,11 @@ pub(crate) mod state_map {
 pub(crate) mod dedup {
     use super::*;
 
+    /// The span of event time for which an id is remembered.
     const HORIZON: i64 = 10 * SECOND;
 
     fn event(index: u64) -> Event {
+        // `mix` is a hash, which serves as a repeatable random number.
         let bits = mix(index ^ (1 << 62));
         let original = if bits.is_multiple_of(10) {
             index.saturating_sub(1 + (bits >> 52))

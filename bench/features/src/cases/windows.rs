@@ -3,6 +3,11 @@
 //! Each inner module is one benchmark case. Its `panewise` function builds the pipeline, and its
 //! `plain` function is the baseline: the same computation by hand, without Panewise. Both process
 //! `count` generated events, and hash each output row for a checksum (`Digest`).
+//!
+//! `row` hashes the fields of a row, and `text` converts a key to such a field. Times are in
+//! microseconds. `KEYS` is a Zipf-like distribution of 131,071 keys. `plain::in_windows` folds each
+//! key's events in fixed windows, and calls its last argument as each window closes.
+//! `plain::in_order` gives the events in order of event time.
 
 use hashbrown::HashMap;
 use panewise::prelude::*;

@@ -22,6 +22,7 @@ pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PColl
     };
     Some(match name {
         "time-to-live" => events.stateful(running_sum).time_to_live(secs(1)).outputs(),
+        // The same, with the lifetime in processing time.
         "clock-time-to-live" => events
             .stateful(running_sum)
             .clock_time_to_live(millis(50))
@@ -46,13 +47,16 @@ pub(crate) fn build(pipeline: &Pipeline, name: &str, count: u64) -> Option<PColl
                 .followed_by("high", |&value| value >= 512);
             events.find(rise.within(secs(1))).keys()
         }
+        // For each event, the count of its key's events in the second before it.
         "trailing" => events.trailing(secs(1), |a| a.count()).keys(),
         "count-windows" => windowed().windows_of(3).keys(),
+        // Sessions in which each event sets its own gap.
         "sessions-by" => events
             .sessions_by(|&(_, value)| millis(value + 1))
             .count_per_key()
             .keys(),
         "deduplicate" => events.deduplicate(secs(1), |&(key, _)| key).keys(),
+        // Lists of up to three values of one key, like Beam's `GroupIntoBatches`.
         "batched" => events.batched(3, millis(50)).keys(),
         "async" => events.map_async(Calls::at_once(64), |(key, _)| async move {
             Ok::<_, BoxError>(key)

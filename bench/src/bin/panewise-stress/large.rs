@@ -1,6 +1,9 @@
 //! The workloads that hold a large state, either over many keys or in one key. Each returns the
 //! hash of each row of its result. `mix` hashes a number, and serves as a repeatable random number.
 //! `fnv` hashes text, and `ms` converts a time to milliseconds.
+//!
+//! `Events::new(count, keys, make)` is a generated stream, which calls `make` with each event's
+//! index, a random key below `keys`, and a random value.
 
 use panewise::prelude::*;
 use panewise_bench::{Events, fnv, hash_row, mix, ms};
@@ -73,9 +76,9 @@ pub(crate) fn big_state(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .outputs()
 }
 
-/// Joins two tables that have one row for each key, and `count` rows together. The only output is
-/// one sum of the rows' hashes at the end of the stream. A run that has been restored from a
-/// checkpoint therefore emits the whole result too.
+/// Joins two streams as tables, so that every row stays in state. The tables have one row for each
+/// key, and `count` rows together. The only output is one sum of the rows' hashes at the end of the
+/// stream. A run that has been restored from a checkpoint therefore emits the whole result too.
 pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     wide_rows(pipeline, count / 2)
         .join(wide_rows(pipeline, count / 2))
@@ -89,7 +92,7 @@ pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
 }
 
 /// Combines one key in one window, and fires a pane for each element. Every third element retracts
-/// the greatest value so far.
+/// the greatest value so far: `apply_changes` turns `Change::Retract` into a retraction.
 pub(crate) fn hot_key<C: CombineFn<u64, Output: Into<Option<u64>>>>(
     pipeline: &Pipeline,
     count: u64,

@@ -26,11 +26,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A source that gives a row for every key once, and then rows for random keys. It is also its own
 /// reader, and the position that checkpoints store (its `Split` and `rest`) is the index of the
-/// next row.
+/// next row. `mix` is a hash, which serves as a repeatable random number.
 #[derive(Clone)]
 struct Updates {
     keys: u64,
-    /// The number of rows after which the source pauses. The benchmark raises this limit.
+    /// The number of rows after which the source waits. The benchmark raises this limit.
     row_limit: Arc<AtomicU64>,
     /// The index of the next row.
     next: u64,
@@ -58,6 +58,7 @@ impl Source for Updates {
 
 impl Reader<(u64, Row), u64> for Updates {
     fn read(&mut self, chunk: &mut Chunk<'_, (u64, Row)>) -> Result<Read> {
+        // `chunk` is the output buffer of this call, and `room` is how many more rows it takes.
         let chunk_end = self.next + chunk.room() as u64;
         let end = self.row_limit.load(SeqCst).clamp(self.next, chunk_end);
         let rows = self.next..end;

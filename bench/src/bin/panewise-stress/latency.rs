@@ -12,7 +12,7 @@ use panewise::prelude::*;
 const KEYS: u64 = 10_000;
 /// The first tenth of a run's measurements is warm-up, and is not counted.
 const WARM_UP_DIVISOR: usize = 10;
-/// The most events in one message.
+/// The most events that the producer sends through the channel as one message.
 const MAX_EVENTS_PER_MESSAGE: u64 = 4096;
 /// At high rates, only one key in this many is measured.
 const SAMPLING_STRIDE: u64 = 97;
@@ -97,6 +97,7 @@ fn job_latencies(
         .read(FromStream::new(receiver))
         .flat_map(|events: Vec<Event>| events)
         .window_into(Window::global().trigger(AtCount(1).repeat()).discarding())
+        // Each pane has one event, so its maximum is the time at which that event was due.
         .max_per_key()
         .filter_map(move |(key, due)| if key % stride == 0 { due } else { None })
         .for_each(move |due| {

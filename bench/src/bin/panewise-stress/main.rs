@@ -14,6 +14,8 @@ use panewise_bench::Args;
 
 fn main() -> ExitCode {
     let args = Args::parse();
+    // The number of events to generate. `Args::measure` runs a pipeline, and prints its time and
+    // checksum.
     let events = args.events;
     match args.workload.as_str() {
         "latency" => latency::run(events, &args.options()),
