@@ -138,9 +138,9 @@ enum TriggerNode {
     Default,
     Never,
     Count(i64),
-    /// Fires after this much processing time has passed since the pane's first element.
+    /// Fires once, this long in processing time after the first element.
     Delay(i64),
-    /// Fires when processing time reaches the next multiple of `period`, shifted by `offset`.
+    /// Fires once, when processing time reaches the next multiple of `period`, shifted by `offset`.
     Aligned {
         period: i64,
         offset: Option<i64>,
@@ -153,7 +153,7 @@ enum TriggerNode {
     All(Vec<TriggerSpec>),
     Repeat(TriggerSpec),
     Sequence(Vec<TriggerSpec>),
-    /// Fires whenever `run` does, until `stop` fires, like Beam's `orFinally`.
+    /// Fires whenever `run` does, and one last time when `stop` is ready, like Beam's `orFinally`.
     Until {
         run: TriggerSpec,
         stop: TriggerSpec,

@@ -106,8 +106,8 @@ fn element_json(Recorded { step, pane }: &Record) -> Value {
     })
 }
 
-/// Returns the fields of a pane. The flags `last` (the window's final pane) and `retraction` are
-/// left out unless they are set.
+/// Returns the fields of a pane. The flags `last` (the pane fired because its window expired) and
+/// `retraction` are left out unless they are set.
 fn pane_json(record: &Record) -> Value {
     let pane = &record.pane;
     let mut fields = element_json(record);
