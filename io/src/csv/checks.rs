@@ -84,16 +84,20 @@ pub fn check_csv(bytes: &[u8], options: u8, read_size: usize) -> bool {
         read_size,
     };
     let mut blocks = Blocks::new(Box::new(source), bytes.len() + 1, false);
+    // `begin` finds and consumes the header, and sets `blocks.dialect`.
     let begun = Decode::<BTreeMap<String, String>>::begin(&format_of(options), &mut blocks);
     let (Ok(decoder), Some(dialect)) = (begun, blocks.dialect) else {
         return false;
     };
+    // `place` is the read position, which is now just after the header.
     let body = &bytes[blocks.place.offset as usize..];
     let mut joined = Vec::<u8>::new();
     let mut rows = Vec::new();
     while let Ok(Some(block)) = blocks.next() {
         joined.extend(block.bytes());
         rows.extend(rows_of(block.bytes(), dialect));
+        // Reading every field must not panic. The argument `true` says that all columns are read,
+        // and the vector takes the bad rows.
         let visited = decoder.for_each_row(&block, true, &mut Vec::new(), |row| {
             for column in 0..decoder.names().len() {
                 std::hint::black_box(row.field(column));

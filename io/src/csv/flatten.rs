@@ -24,7 +24,8 @@ pub(crate) enum ValueKind {
     Null,
     /// Bytes, as two hexadecimal digits each.
     Bytes,
-    /// A value that has not been flattened, shown as JSON text. See `FlatRecord::whole`.
+    /// A value that is not flattened, because its field is listed in `FlatRecord::whole`. The text
+    /// is JSON.
     Json,
 }
 
@@ -39,13 +40,14 @@ pub(crate) struct FlatRecord {
     /// `1.234,50` whose meaning depends on the input's locale: its decimal separator, its order of
     /// day and month, and its time zone.
     pub(crate) locales: Vec<(usize, Locale)>,
-    /// The names of the fields that hold lists or empty objects. List items have become unnamed
-    /// columns.
+    /// The names of the fields that hold a list, or a struct or map without any fields. No column
+    /// has such a field's name, because a list's items become unnamed columns.
     pub(crate) lists: Vec<String>,
     /// The names of the fields whose values are written as one JSON column instead of being
     /// flattened. The caller sets this list.
     pub(crate) whole: Vec<String>,
-    /// The index and the unflattened value of each column whose name is in `whole`.
+    /// The index and the unflattened value of each column whose name is in `whole`. A `Datum` is
+    /// any serde value held in memory.
     pub(crate) whole_values: Vec<(usize, Datum)>,
     /// The names of the fields that enclose the current value, joined by `_`.
     path: String,
@@ -57,7 +59,7 @@ pub(crate) struct FlatRecord {
 struct Column {
     name: Range<usize>,
     value: Range<usize>,
-    sort: ValueKind,
+    kind: ValueKind,
 }
 
 impl FlatRecord {
@@ -85,12 +87,12 @@ impl FlatRecord {
 
     /// Returns a column's text and kind.
     pub(crate) fn value(&self, column: usize) -> (&str, ValueKind) {
-        let Column { value, sort, .. } = &self.columns[column];
-        (&self.text[value.clone()], *sort)
+        let Column { value, kind, .. } = &self.columns[column];
+        (&self.text[value.clone()], *kind)
     }
 
     /// Adds a column for the current path.
-    fn column(&mut self, value: impl Display, sort: ValueKind) -> SerializeResult {
+    fn column(&mut self, value: impl Display, kind: ValueKind) -> SerializeResult {
         let name_start = self.text.len();
         if !self.in_tuple {
             self.text.push_str(&self.path);
@@ -100,7 +102,7 @@ impl FlatRecord {
         self.columns.push(Column {
             name: name_start..value_start,
             value: value_start..self.text.len(),
-            sort,
+            kind,
         });
         Ok(())
     }
@@ -134,7 +136,8 @@ impl FlatRecord {
         } else {
             value.serialize(&mut *self)
         };
-        // An empty object yields no column, so a sink would otherwise not see the field at all.
+        // A struct or map without fields yields no column, so a sink would otherwise not see the
+        // field at all.
         if name.is_some() && self.columns.len() == column_count {
             self.lists.push(self.path.clone());
         }
@@ -220,6 +223,7 @@ impl<'a> Serializer for &'a mut FlatRecord {
         name: &str,
         value: &T,
     ) -> SerializeResult {
+        // `LocalText` serializes as a newtype with this reserved name.
         if name == LocalText::MARKER {
             let (text, _, locale) = LocalText::content(value)?;
             self.locales.push((self.columns.len(), locale));
@@ -320,6 +324,7 @@ impl ser::SerializeStruct for &mut FlatRecord {
         self.part(Some(name), value)
     }
 
+    /// Adds a null column for a field that serde skips, so that the field keeps its column.
     fn skip_field(&mut self, name: &'static str) -> SerializeResult {
         self.part(Some(name), &())
     }

@@ -38,7 +38,7 @@ pub(super) struct Layout {
     /// The name of the record type's field for each column, or the column's title if no field
     /// matches it. Empty if fields are matched by position.
     pub(super) names: Vec<String>,
-    /// The number of fields in the header, counting any at its end that have no title.
+    /// The number of cells in the header, counting any at its end that have no title.
     pub(super) header_width: usize,
     /// Whether the record type is a struct, which reads only the columns that it names.
     pub(super) is_for_struct: bool,
@@ -54,7 +54,7 @@ pub(super) struct Layout {
 struct Candidate {
     dialect: Dialect,
     titles: Vec<String>,
-    /// The number of fields, counting any at the end that are blank.
+    /// The number of cells in the row, counting any at the end that are blank.
     width: usize,
     /// The offset of the byte after the row.
     end: usize,
@@ -99,6 +99,7 @@ fn candidates(head: &[u8], dialect: Dialect, fields: &Names<'_>, count: usize) -
         if is_blank {
             continue;
         }
+        // `fields` holds the names of the record type's fields.
         let (matches, exact) = fields.count_in(&titles);
         found.push(Candidate {
             dialect,
@@ -329,6 +330,8 @@ fn skip_lines(blocks: &mut Blocks, count: usize) -> Result<()> {
 
 /// Reads up to the end of the header, if there is one, and returns the file's layout.
 pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks) -> Result<Layout> {
+    // The record type asks for `Fields` if it is a struct, for `AnyNames` if it is a map, and for
+    // `Positions` if it is a tuple or a single value.
     let wanted = RequestedFields::by::<T>();
     let has_header = match (format.has_header, wanted) {
         (Some(stated), _) => stated,
@@ -344,6 +347,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         }
         (None, _) => true,
     };
+    // These are the column names that the user has given to the option `expecting`.
     let expected: Vec<&str> = format
         .expected
         .iter()
@@ -381,6 +385,7 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
         Some(Choice { row, is_doubtful }) if has_header => (row, is_doubtful),
         _ => {
             blocks.dialect = Some(dialect);
+            // The file has no header. `column_names` holds the names from the option `columns`.
             let names = match (&format.column_names, choice) {
                 (Some(names), _) => names.clone(),
                 (None, Some(first)) if format.expected.is_some() => (1..=first.row.width)
@@ -438,8 +443,11 @@ pub(super) fn find<T: DeserializeOwned>(format: &CsvFormat, blocks: &mut Blocks)
     blocks.take(end);
     let names = match wanted {
         RequestedFields::Positions => Vec::new(),
+        // `of_columns` gives each column the name of the field that its title matches. The second
+        // argument says that only the listed fields are read, and not every column.
         _ => fields.of_columns(titles, is_struct || format.expected.is_some())?,
     };
+    // This fails if a field has no column, and an unread column has nearly the same name.
     wanted.check_spelling(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
     Ok(Layout {
         dialect,

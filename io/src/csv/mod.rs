@@ -27,8 +27,8 @@ use crate::record_error::RecordError;
 ///
 /// **Reading.** A struct's fields are found by name in the header, in any order, ignoring letter
 /// case, spaces and punctuation. The separator is whichever of `,` `;` tab and `|` makes the names
-/// match. Lines above the header, repeats of the header and empty rows are skipped. An empty field
-/// is `None`. Fields are not nested.
+/// match. Lines above the header, repeats of the header and empty rows are skipped. A field without
+/// any text is `None`. Fields are not nested.
 ///
 /// **Writing.** Nested structs and tuples are flattened into columns. If each column has a field
 /// name, the names form the header. Otherwise the file has no header unless one is
@@ -66,8 +66,9 @@ pub struct CsvFormat {
     locale: Locale,
     /// The columns that [`Files::expecting`] has named.
     expected: Option<Vec<String>>,
-    /// The columns that a file starts with, even if its first record lacks some of them.
+    /// The columns that a written file starts with, even if its first record lacks some of them.
     leading_columns: Vec<String>,
+    /// Whether written text is escaped, so that a spreadsheet does not take it for a formula.
     is_for_spreadsheet: bool,
     /// The column names of the first record written. No other record may have further columns.
     columns: Arc<OnceLock<Vec<String>>>,
@@ -135,10 +136,11 @@ impl<T> Files<CsvFormat, T> {
         self
     }
 
-    /// Names the columns to expect, for records that are maps. In reading, the names act as a
-    /// struct's fields do: they show which row is the header, and a column that differs from a name
-    /// only in letter case or punctuation takes that name. In writing, the names give the order of
-    /// the columns, and the header of a file that gets no record.
+    /// Names the columns to expect, for records that are maps, such as `BTreeMap<String, String>`.
+    /// In reading, the names act as a struct's fields do: they show which row is the header, and a
+    /// column that differs from a name only in letter case or punctuation takes that name. In
+    /// writing, the names give the order of the columns, and the header of a file that gets no
+    /// record.
     pub fn expecting(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.expected = Some(columns.into_iter().map(Into::into).collect());
         self
@@ -146,7 +148,7 @@ impl<T> Files<CsvFormat, T> {
 
     /// Starts the written file with these columns, for records that are maps and that do not all
     /// have the same keys. Any other columns of the first record follow. A record that lacks a
-    /// column is empty in that column.
+    /// column gets an empty field there.
     pub fn leading_columns(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.format.leading_columns = names.into_iter().map(Into::into).collect();
         self

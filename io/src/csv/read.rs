@@ -33,10 +33,13 @@ impl<'a> CsvRow<'a> {
 
 /// The decoder for one CSV file.
 pub struct CsvDecoder {
+    /// What the header has shown: the separator and quoting (`dialect`), each column's title
+    /// (`titles`), and the name under which each column is deserialized (`names`).
     layout: Layout,
 }
 
 impl<T: DeserializeOwned> Decode<T> for CsvFormat {
+    /// A quoted field can contain a line break.
     const MULTILINE: bool = true;
 
     type Decoder = CsvDecoder;
@@ -106,6 +109,7 @@ impl CsvDecoder {
                 match fields {
                     Err(quoting) => bad.push(self.badly_quoted(block, line, quoting)),
                     Ok(fields) if holds_no_record(fields, layout) => {}
+                    // The row must have a field for each column, and its fields must be UTF-8.
                     Ok(fields) => match fields
                         .check_count(layout, reads_all_columns)
                         .and_then(|()| fields.check_text(layout))
@@ -138,8 +142,8 @@ impl CsvDecoder {
         }
     }
 
-    /// A badly quoted row that spans several lines may have swallowed good rows, so it always fails
-    /// the job.
+    /// Returns the bad record for a badly quoted row. If the row spans several lines, it may
+    /// include good rows, so it is fatal: it always fails the job.
     #[cold]
     fn badly_quoted(&self, block: &Block, line: Range<usize>, quoting: BadQuoting) -> BadRecord {
         BadRecord {
@@ -177,6 +181,7 @@ impl CsvDecoder {
     ) -> Result<()> {
         match Row::decode(fields, &self.layout) {
             Ok(record) => decoded.push(record, line.start),
+            // The Rust type needs a column that the header lacks, which affects every row.
             Err((_, error @ RecordError::Missing(_))) => {
                 let cause = format!("{error}; it has {}", self.layout.titles.join(", "));
                 return Err(Error::new(ErrorKind::BadRecord, cause)
@@ -203,6 +208,7 @@ impl CsvDecoder {
 /// empty value is written.
 #[inline]
 fn holds_no_record(fields: Fields<'_>, layout: &Layout) -> bool {
+    // `bounds` has the byte range of each field.
     let count = fields.bounds.len();
     let titles = &layout.titles;
     // A row whose first byte is neither whitespace nor the header's first byte holds a record. This

@@ -77,6 +77,7 @@ impl<'a> Fields<'a> {
     ) -> Result<(), (Option<usize>, RecordError)> {
         let count = self.bounds.len();
         let expected = layout.titles.len().max(layout.names.len());
+        // `header_width` also counts the cells at the end of the header that have no title.
         let is_in_untitled_columns = count > expected && count == layout.header_width;
         if count == expected
             || (count > expected && (expected == 0 || self.are_blank_from(expected)))
@@ -151,6 +152,7 @@ impl<'a> Row<'a> {
         fields: Fields<'a>,
         layout: &'a Layout,
     ) -> Result<T, (Option<usize>, RecordError)> {
+        // A struct reads only the columns that it names, and any other record type reads them all.
         fields.check_count(layout, !layout.is_for_struct)?;
         let count = fields.bounds.len();
         let mut row = Self {

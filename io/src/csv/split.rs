@@ -51,6 +51,7 @@ pub(super) fn split_rows(
 ) -> Result<()> {
     let text = simdutf8::basic::from_utf8(bytes).ok();
     let separator = dialect.separator;
+    // If the file has no quoting, quotes need not be found, so the separator stands in for them.
     let quote = if dialect.has_quotes { b'"' } else { separator };
     // This yields the positions of the separators, quotes and line breaks, and then the end of
     // `bytes`.
@@ -98,6 +99,8 @@ pub(super) fn split_rows(
         match quoted.take() {
             None => bounds.push(field_start..position),
             Some(inside) => {
+                // A closing quote must end its field, except that spaces may follow it in a file
+                // that pads its fields with spaces.
                 let after = &bytes[inside.end + 1..position];
                 if !(after.is_empty() || dialect.is_padded && after.trim_ascii().is_empty()) {
                     bad_quoting.get_or_insert(BadQuoting {

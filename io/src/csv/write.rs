@@ -2,7 +2,8 @@
 //!
 //! `FlatRecord` flattens each record into named columns. In `CsvFormat`, `header` and `expected`
 //! hold the names that the user gave to the options `header` and `expecting`, and `columns` holds
-//! the file's columns, which the first record fixes.
+//! the file's columns, which the first record fixes. `leading_columns` holds the columns that the
+//! user wants first, even if the first record lacks them.
 //!
 //! A *job file*, which the errors mention, is a pipeline written in YAML. Its `select` step picks a
 //! record's fields.
@@ -106,6 +107,7 @@ impl CsvWriter<'_> {
         self.row_start = self.bytes.len();
     }
 
+    /// Appends one column of a flattened record.
     fn value(&mut self, (text, kind): (&str, ValueKind)) {
         if kind == ValueKind::Text {
             self.text(text)

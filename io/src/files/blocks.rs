@@ -71,8 +71,8 @@ pub struct Blocks {
     scan: Scan,
     /// The rules for quotes, if the records are rows of CSV.
     pub(crate) dialect: Option<Dialect>,
-    /// The position after all that has been returned or skipped. Its CRC is maintained only if
-    /// `is_durable` is set.
+    /// The read position, which is after all the bytes that have been returned or skipped. Its CRC
+    /// is maintained only if `is_durable` is set.
     pub(crate) place: FilePosition,
     /// Whether positions are stored in checkpoints.
     is_durable: bool,
@@ -84,10 +84,10 @@ pub struct Blocks {
     pub(super) is_growing: bool,
     /// The layout of the file, if its records are JSON values that may span or share lines.
     pub(super) json_layout: Option<JsonLayout>,
-    /// The state of the search for the ends of such values.
+    /// The state of the search for the ends of those JSON values.
     json_scan: Option<JsonScan>,
-    /// After an error about a record that is too long or about malformed JSON, the number of the
-    /// piece's lines before the line that the error names.
+    /// The number of the piece's lines before the line that an error names. It is set after an
+    /// error about a record that is too long, or about malformed JSON.
     pub(super) lines_before_error: Option<u64>,
 }
 
@@ -140,6 +140,7 @@ impl Scan {
             Some(dialect)
                 if dialect.has_quotes && (self.quoted || memchr(b'"', rest).is_some()) =>
             {
+                // This visits each quote and each line break, and then the end of the buffer.
                 for position in SpecialBytes::new(rest, b'"', b'"').map(|offset| start + offset) {
                     match buffer.get(position) {
                         Some(b'"') if self.quoted => {
@@ -333,6 +334,8 @@ impl Blocks {
             if boundary > 0 {
                 return Ok(Some(self.take(boundary)));
             }
+            // `is_blank` says that the buffer has only white space. `ending` is an error unless the
+            // file may end here.
             let is_blank = scan.is_blank();
             let ending = scan.check_ended();
             scanned.map_err(|fault| self.json_error(fault))?;

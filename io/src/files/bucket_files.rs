@@ -24,7 +24,7 @@ use crate::files::stored::{FileVersion, Remote, Stored};
 use crate::service::lock;
 
 /// The size of a reader's first request. Each further sequential request is twice as large as the
-/// one before, up to `PART_BYTES`.
+/// one before, up to `PART_BYTES`, the size of one part of a large upload or download.
 const FIRST_FETCH_BYTES: u64 = 64 << 10;
 
 /// The memory budget that all files being written share.
@@ -48,7 +48,8 @@ struct Bucket {
     open: Mutex<HashMap<PathBuf, Arc<Mutex<OpenFile>>>>,
 }
 
-/// Returns the bucket of a path that is a URL. The process keeps one client for each bucket.
+/// Returns the bucket of a path that is a URL. The result is a `Remote`, which adds the operations
+/// that a source needs to those of `Disk`. The process keeps one client for each bucket.
 pub(crate) fn of(path: &Path) -> Result<Arc<dyn Remote>> {
     static BUCKETS: LazyLock<Mutex<HashMap<String, Arc<Bucket>>>> = LazyLock::new(Mutex::default);
     let text = path.to_string_lossy();
@@ -99,14 +100,15 @@ impl Bucket {
     /// Returns the objects under a path, in order of their keys.
     fn objects_under(&self, path: &Path) -> io::Result<Vec<ObjectMeta>> {
         let key = self.key(path)?;
+        // `run` blocks this thread until the asynchronous requests have finished.
         let mut objects: Vec<_> = run(async || self.store.list(Some(&key)).try_collect().await)?;
         objects.sort_by(|a: &ObjectMeta, b| a.location.cmp(&b.location));
         Ok(objects)
     }
 
-    /// Returns whether an empty object in a listing is a marker such as `data/2026/`, which web
-    /// consoles create for a folder. The listing drops the marker's final slash, so no object has
-    /// the listed key.
+    /// Returns whether an empty object in a listing is a folder marker: an object such as
+    /// `data/2026/`, which web consoles create for a folder. The listing drops the marker's final
+    /// slash, so no object has the listed key.
     fn is_folder_marker(&self, key: &Key) -> io::Result<bool> {
         match run(async || self.store.head(key).await) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
@@ -248,6 +250,8 @@ impl Disk for Bucket {
 }
 
 impl Remote for Bucket {
+    /// Looks up an object. Returns its size and modification time (its `stamp`), and a function
+    /// that opens it.
     fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored> {
         let key = self.key(file)?;
         let object = run(async || self.store.head(&key).await)?;
@@ -342,6 +346,7 @@ impl Seek for ObjectReader {
 
 /// A reader of a file's chunks, one after another.
 struct ChunksReader {
+    /// The URLs of the chunks that have not been opened.
     rest: std::collections::VecDeque<PathBuf>,
     current: Box<dyn Read + Send>,
 }

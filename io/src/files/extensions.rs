@@ -34,6 +34,7 @@ pub(super) fn check_extension(path: &Path, written: &str) -> Result<()> {
     };
     let extension = name.extension().unwrap_or_default().to_ascii_lowercase();
     let extension = extension.to_str().unwrap_or_default();
+    // `rename` is the advice to give the file another name.
     let rename = format!("end the name with .{written}");
     let is_binary = written == "parquet";
     let help = match sink_for(extension) {

@@ -36,7 +36,7 @@ pub trait Decode<T>: Clone + Send + Sync + 'static {
     }
 
     /// Consumes whatever precedes the records of one file, such as a header, and returns the file's
-    /// decoder.
+    /// decoder. `blocks` is the reader that cuts the file into blocks.
     fn begin(&self, blocks: &mut Blocks) -> Result<Self::Decoder>;
 }
 
@@ -64,7 +64,7 @@ pub trait Encode<T>: Clone + Send + Sync + 'static {
     /// Appends the encoded records to `bytes`.
     fn encode(&self, records: &[T], bytes: &mut Vec<u8>) -> Result<()>;
 
-    /// Returns a record as text, for the sink's rejects.
+    /// Formats a record as the text that is reported if the record is rejected.
     fn show(&self, record: &T) -> String;
 
     /// Returns the bytes that precede the records. If there are records, this is called after some
@@ -173,10 +173,12 @@ impl<T> Decoded<T> {
 pub struct BadRecord {
     /// The record's range in its block.
     pub(crate) bytes: std::ops::Range<usize>,
+    /// Where in the record the error is, if that is known: a CSV column's name or number, or a
+    /// position in the line.
     pub(crate) column: Option<String>,
     pub(crate) cause: String,
-    /// Whether the record may have swallowed good records, as an unclosed quote does. Such a record
-    /// always fails the job.
+    /// Whether the record's range may include the good records that follow it, as after a quote
+    /// that is never closed. Such a record always fails the job.
     pub(crate) is_fatal: bool,
 }
 
@@ -192,5 +194,5 @@ impl BadRecord {
     }
 }
 
-/// The cause for a record that is not valid UTF-8.
+/// The error message for a record that is not valid UTF-8.
 pub(crate) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";

@@ -60,13 +60,15 @@ type NoteOrigin<T> = fn(&mut T, Origin);
 pub struct Files<F, T> {
     pub(crate) format: F,
     path: PathBuf,
-    /// The rules for which of a pattern's matches are read.
+    /// The rules that choose which of the files that match a glob pattern are read.
     selection: selection::Selection,
     /// Whether the source's fields include the field names of the partition folders, which are
     /// named `field=value`.
     has_partition_fields: bool,
     max_record_bytes: usize,
+    /// Whether the input is read as a bounded source. `unbounded` clears this flag.
     bounded: bool,
+    /// The state that the writers share, if the files are used as a sink.
     output: write::Output,
     note_origin: Option<NoteOrigin<T>>,
 }
@@ -129,8 +131,8 @@ impl<F, T> Files<F, T> {
         }
     }
 
-    /// Calls `note` with each record that is read and its file and line, so that `note` can store
-    /// the origin in the record for a later step's error messages.
+    /// Calls `note` with each record that is read and with the record's `Origin` (its file and
+    /// line), so that `note` can store the origin in the record for a later step's error messages.
     pub fn with_origin(self, note: fn(&mut T, Origin)) -> Self {
         Self {
             note_origin: Some(note),

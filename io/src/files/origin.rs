@@ -56,7 +56,7 @@ pub struct Origin(Location);
 
 #[derive(Clone)]
 enum Location {
-    /// A record that this process has read. Its line number is computed on demand.
+    /// The origin of a record that this process has read. Its line number is computed on demand.
     InPiece {
         lines: Arc<Lines>,
         /// The number of lines of the piece that precede the record.

@@ -8,7 +8,8 @@ use panewise_sdk::sink::OutputFiles;
 use super::is_standard;
 use super::stored::{MATCH_OPTIONS, is_pattern, is_remote, walk};
 
-/// Returns whether an input path or glob pattern includes a sink's files, now or on the next run.
+/// Returns whether a source's path or glob pattern matches a sink's output files, either now or
+/// once those files have been written.
 pub fn would_read(input: &str, output: &OutputFiles) -> bool {
     let input = Path::new(input);
     let path = &output.path;
@@ -48,6 +49,7 @@ fn reads_now(input: &Path, output: &Path) -> Option<bool> {
     let file = output.canonicalize().ok().filter(|file| file.is_file())?;
     let (input_folder, pattern) = split_at_existing_folder(input)?;
     let pattern = Path::new(&Pattern::escape(input_folder.to_str()?)).join(pattern);
+    // `walk` lists the existing paths that match a glob pattern.
     let found = walk(pattern.to_str()?).flatten();
     Some(
         found
@@ -59,6 +61,7 @@ fn reads_now(input: &Path, output: &Path) -> Option<bool> {
 /// Returns whether a pattern would match the output file once that file exists. Returns `None` if
 /// that cannot be determined.
 fn would_match(pattern: &Path, output: &Path) -> Option<bool> {
+    // A remote path is the URL of an object store, so it has no canonical form on this machine.
     if is_remote(pattern) || is_remote(output) {
         return Some(
             Pattern::new(pattern.to_str()?)

@@ -24,7 +24,7 @@ use super::is_standard;
 use super::progress::{Progress, changed};
 use super::stored::{self, FileVersion, Seekable, Stored};
 
-/// Below this many bytes, a second worker costs more than it saves.
+/// The file size below which reading on a second thread costs more than it saves.
 pub(super) const MIN_PIECE_BYTES: u64 = 256 << 10;
 
 /// A range of one file that starts and ends between records.
@@ -32,23 +32,27 @@ pub(super) const MIN_PIECE_BYTES: u64 = 256 << 10;
 pub struct Piece {
     pub(super) path: PathBuf,
     start: u64,
-    /// `None` is the end of the file.
+    /// The offset at which the piece ends, or `None` for the end of the file.
     end: Option<u64>,
-    /// How many extra threads read and decode ahead of the worker that runs the source. With 0,
-    /// that worker reads and decodes by itself.
+    /// How many extra threads read and decode ahead of the worker thread that runs the source. With
+    /// 0, that thread reads and decodes by itself.
     pub(super) threads: usize,
-    /// The read position, if checkpoints store one. The piece is then a whole file.
+    /// The read position, if checkpoints store one. The piece is then a whole file. The position's
+    /// `start` and `end` are the bounds of the block whose records are being emitted, and are equal
+    /// between two blocks.
     pub(super) progress: Option<Progress>,
     /// Whether the piece's last line may still grow.
     #[serde(skip)]
     is_growing: bool,
-    /// The open file, if it is held open. The file then need no longer be at its path.
+    /// The open file, if it is held open so that it can still be read after it has been renamed or
+    /// removed.
     #[serde(skip)]
     pub(super) handle: Option<Handle>,
 }
 
 /// The settings for dividing an input into pieces.
 pub(super) struct Division {
+    /// The number of worker threads that read the source.
     pub(super) workers: usize,
     /// Whether the pieces are read one after another, so that cutting files gains nothing.
     pub(super) ordered: bool,
@@ -85,6 +89,7 @@ pub(super) fn divide<T, F: Decode<T>>(
         division.workers / files.len().max(1)
     };
 
+    // `HAS_LINES` says that each record of the format ends with a line break.
     let may_cut = F::HAS_LINES && !division.ordered && !division.is_durable;
     let mut pieces = Vec::new();
     for (stamp, path) in files {
@@ -215,6 +220,9 @@ impl Piece {
         limit: usize,
     ) -> Result<(Blocks, F::Decoder)> {
         let mut blocks = self.blocks(format, 0, limit)?;
+        // `begin` consumes the header. It also tells `blocks` how to find the ends of records: by a
+        // CSV `dialect`, or by a `json_layout`. Those settings are carried over if the file is
+        // opened again below.
         let decoder = format.begin(&mut blocks)?;
         let dialect = blocks.dialect;
         let json_layout = blocks.json_layout;
@@ -230,6 +238,7 @@ impl Piece {
             };
             if let Some(text_start) = text_start {
                 blocks = self.blocks(format, text_start + progress.start.offset, limit)?;
+                // `place` is the reader's current position in the text.
                 blocks.place = progress.start;
             } else {
                 blocks.read_until(progress.start, drop)?;
@@ -268,9 +277,10 @@ impl Piece {
         })
     }
 
-    /// Takes over the read position of a checkpoint's piece. Fails unless this piece starts with
-    /// the text that the earlier piece had read. The file may have moved. `is_done` says that the
-    /// earlier piece was read to its end, and the file must then have no further records.
+    /// Takes over the read position of a checkpoint's piece. Fails with the error `input_changed`
+    /// unless this piece starts with the text that the earlier piece had read. The file may have
+    /// moved. `is_done` says that the earlier piece was read to its end, and the file must then
+    /// have no further records.
     pub(super) fn resume<T>(
         &mut self,
         earlier: &Self,
@@ -331,6 +341,7 @@ impl Piece {
         let Some(bom_bytes) = self.text_start(format)? else {
             return Ok(Vec::new());
         };
+        // `MULTILINE` says that a record can contain a line break, as a quoted CSV field can.
         if !F::MULTILINE {
             return self.line_starts(targets, 0).map_err(unreadable);
         }

@@ -17,7 +17,8 @@ use super::progress::Progress;
 use super::supply::{Parsed, Parser, Supply};
 
 impl<F, T> Files<F, T> {
-    /// Returns whether the path is standard input, or exists and is not a regular file.
+    /// Returns whether the input is a *pipe*, which in this file means standard input, or any path
+    /// that exists and is not a regular file.
     fn is_pipe(&self) -> bool {
         super::is_standard(&self.path) || self.path.metadata().is_ok_and(|file| !file.is_file())
     }
@@ -41,6 +42,7 @@ impl<F, T> Files<F, T> {
             return Ok(false);
         }
         for path in self.selection.files()? {
+            // `Parser::open` returns a function that opens the piece, which is called at once.
             let (mut blocks, parser) = Parser::open(Piece::whole(path), self)()?;
             while let Some(block) = parser.next_block(&mut blocks)? {
                 if !wants_more(parser.parse(&block)?.records) {
@@ -58,6 +60,8 @@ impl<F, T> Files<F, T> {
     {
         let division = Division {
             workers: request.parallelism,
+            // `ordered` says that the pieces are read one after another, and `is_durable` that
+            // checkpoints store the read positions.
             ordered: request.ordered || !self.bounded,
             is_durable: request.is_durable && !self.is_live(),
             min_piece_bytes: MIN_PIECE_BYTES,
@@ -78,6 +82,9 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
             // The watermark does not move until the input ends.
             SourceInfo::unbounded(Watermark::None)
         };
+        // `sequential` says that the splits are read one after another. `finite` says that the
+        // input is known to end, even if it is processed as an unbounded stream. `target` is the
+        // name by which a checkpoint tells this source from others.
         info.sequential = !self.bounded;
         info.finite = !self.is_live();
         info.target = Some(self.path.display().to_string());
@@ -85,6 +92,8 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         info.would_read = Some(super::would_read);
         // Only this process can read a pipe.
         info.is_local = self.is_pipe() && !self.path.is_dir();
+        // `rereading` says whether the source can go back to an earlier position. `InNewRun` means
+        // that it can do so only when the program is run again.
         if self.is_live() {
             info.rereading = Rereading::Never;
         } else if self.is_pipe() {
@@ -107,6 +116,7 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
             let Some(mut fields) = decoder.fields() else {
                 continue;
             };
+            // The user may have asked for the fields of the `field=value` folders too.
             if self.has_partition_fields {
                 let mut names = self.partition_names()?;
                 names.retain(|name| !fields.contains(name));
@@ -122,6 +132,7 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
     }
 
     fn open(&self, piece: Piece) -> Result<Box<dyn Reader<T, Piece>>> {
+        // A `Supply` reads and decodes the blocks, either on this thread or ahead on other threads.
         let supply = Supply::new(piece.clone(), self)?;
         let is_resuming = piece
             .progress
@@ -136,6 +147,8 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         }))
     }
 
+    /// Describes a read position for `panewise inspect`. `start` is the start of the current block,
+    /// and `given` counts the records of that block that have been emitted.
     fn summary(&self, piece: &Piece) -> Option<String> {
         let Progress { start, given, .. } = piece.progress.as_ref()?;
         Some(format!(
@@ -145,6 +158,9 @@ impl<T: Element, F: Decode<T>> Source for Files<F, T> {
         ))
     }
 
+    /// Checks that the files still hold what a checkpoint has read, and moves the checkpoint's read
+    /// positions to the current files. A `Position`'s `rest` is the piece that the checkpoint
+    /// stored.
     fn resume(&self, splits: &mut Vec<Position<Piece>>, request: SplitRequest) -> Result<()> {
         let listed = splits.iter().map(|split| split.rest.path.as_path());
         let pieces = self.divide(self.selection.files_resuming(listed)?, request)?;
@@ -184,6 +200,7 @@ struct PieceReader<T, D> {
 }
 
 impl<T: Element, D: Decoder<T>> Reader<T, Piece> for PieceReader<T, D> {
+    /// Emits the next records into `chunk`, the runner's buffer, which takes `room()` more of them.
     fn read(&mut self, chunk: &mut Chunk<'_, T>) -> Result<Read> {
         // Without checkpoints the piece has no position, so updates go to a throwaway value.
         // `given` counts the emitted records of the block from `start` to `end`.

@@ -70,9 +70,10 @@ impl Selection {
         self.files_resuming([])
     }
 
-    /// Returns the files to read, together with any skipped files that a checkpoint lists. The
-    /// program or the Panewise version that wrote the checkpoint may have skipped other files. The
-    /// input may also have moved since then, so only the ends of the paths are compared.
+    /// Returns the files to read, together with any files that would be skipped but are `listed` in
+    /// a checkpoint. That happens if the program or the Panewise version that wrote the checkpoint
+    /// had other rules for skipping files. The input may also have moved since then, so only the
+    /// ends of the paths are compared.
     pub(super) fn files_resuming<'a>(
         &self,
         listed: impl IntoIterator<Item = &'a Path>,
@@ -91,6 +92,7 @@ impl Selection {
             let ending = PathBuf::from_iter(names_from_first_wildcard(&self.pattern, file));
             listed_endings.contains(ending.as_path())
         };
+        // `expand` lists all files that match the pattern, and fails if there is none.
         let mut files = expand(&self.pattern)?;
         if files.iter().all(|file| self.is_hidden(file)) {
             let cause = "this pattern matches only names that start with `_`, which wildcards skip";

@@ -56,8 +56,8 @@ pub(crate) struct Stored {
     pub(crate) open: Box<dyn Fn() -> io::Result<Box<dyn Seekable>> + Send + Sync>,
 }
 
-/// The operations that reading files needs from an object store. `Disk` has the operations for
-/// writing.
+/// The operations that reading files needs from an object store. The SDK's trait `Disk` has the
+/// operations for writing.
 pub(crate) trait Remote: Disk {
     /// Looks up a file.
     fn find(self: Arc<Self>, file: &Path) -> io::Result<Stored>;

@@ -50,6 +50,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
         let format = files.format.clone();
         let limit = files.max_record_bytes;
         let note_origin = files.note_origin;
+        // These are the fields and values of the `field=value` folders that the file is in.
         let partition = partition_of(&files.path, &piece.path);
         move || {
             let (blocks, decoder) = piece
@@ -66,6 +67,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
 
     pub(super) fn next_block(&self, blocks: &mut Blocks) -> Result<Option<Block>> {
         blocks.next().or_else(|error| {
+            // `lines_before_error` is set if the error is about one line of the piece.
             let line = match blocks.lines_before_error {
                 Some(lines) => format!(", line {}", self.file.number(lines)?),
                 None => String::new(),
@@ -78,6 +80,7 @@ impl<T, D: Decoder<T>> Parser<T, D> {
         // Expect one record for each line, but reserve no more than one for every 8 bytes.
         let capacity =
             ((block.end.lines - block.start.lines) as usize + 1).min(block.bytes.len() / 8);
+        // `starts` collects each record's offset in the block, which gives the record's line.
         let starts = self
             .note_origin
             .is_some()
@@ -111,6 +114,8 @@ impl<T, D: Decoder<T>> Parser<T, D> {
                 cause: bad.cause,
                 record,
             };
+            // A fatal bad record, such as one with an unclosed quote, may include good records. So
+            // it fails the job instead of becoming a reject.
             if bad.is_fatal {
                 let help =
                     "correct the quoting; until then the rows that follow cannot be told apart";
@@ -224,6 +229,7 @@ impl<T: Element, D: Decoder<T>> Supply<T, D> {
         piece: Piece,
         files: &Files<F, T>,
     ) -> Result<Self> {
+        // This is the number of read-ahead threads that the piece is to have.
         let threads = piece.threads;
         let open = Parser::open(piece, files);
         if threads > 0 {

@@ -1,15 +1,17 @@
 //! Implements [`Sink`] for [`Files`]: a single output file, a pipe or standard output.
 //!
-//! Worker threads encode in parallel and append whole records to a hidden file beside the target.
-//! When the job succeeds, the hidden file is synced and renamed, so a reader sees the old file or
-//! the new file and never a partial one. With checkpoints, the records must outlive the process, so
-//! `StagedFile` stores them instead, in hidden files called *segments*. `StagedFile` is also used
-//! for an object store, and for a *packed* format such as Parquet, which cannot be appended to.
+//! Worker threads encode in parallel and append whole records to a hidden file beside the output
+//! file. When the job succeeds, the hidden file is synced and renamed, so a reader sees the old
+//! file or the new file and never a partial one. With checkpoints, the records must outlive the
+//! process, so `StagedFile` stores them instead, in hidden files called *segments*. `StagedFile` is
+//! also used for an object store, and for a *packed* format such as Parquet, which cannot be
+//! appended to.
 //!
 //! An *attempt* is one run of the job, from a start or a restore. An *epoch* is the data that this
 //! sink's writers stored in one checkpoint, and the end of the job counts as the last checkpoint.
 //! `prepare` is called before each attempt. At each checkpoint, `seal` makes the output durable and
-//! then `commit` makes it visible.
+//! then `commit` makes it visible. An epoch's `is_last` says that the job finishes with that
+//! checkpoint. An attempt's `is_durable` says that the job has checkpoints.
 
 use std::fmt;
 use std::fs::File;
@@ -41,7 +43,7 @@ pub(super) struct Output {
     /// never waits for a blocked writer.
     staged: Arc<Mutex<Option<Partial>>>,
     open: Arc<Mutex<OpenOutput>>,
-    /// The next serial number for a staged segment.
+    /// The counter that numbers the segments, so that their file names are unique.
     serials: Arc<AtomicU64>,
 }
 
@@ -173,6 +175,8 @@ impl<F, T> Files<F, T> {
     where
         F: Encode<T>,
     {
+        // `is_replaced` is false for a pipe or a device. `remote`, below, returns the object store
+        // that a URL is in.
         if F::IS_PACKED && !is_replaced(&self.path) {
             return Err(
                 Error::refused("invalid", "its format cannot be written to a pipe")
@@ -193,6 +197,7 @@ impl<F, T> Files<F, T> {
 }
 
 impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
+    /// Returns the number of the latest attempt that has left segments, or 0 if there are none.
     fn latest_staging_attempt(&self, disk: &dyn Disk) -> Result<u64> {
         if !is_replaced(&self.path) {
             return Ok(0);
@@ -265,6 +270,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
             .map_err(|error| unwritable(&self.path, error))
     }
 
+    /// Fails if the job cannot resume from the segments that the checkpoint lists.
     fn check(&self, epoch: &Epoch<'_>) -> Result<()> {
         match self.staged_file(epoch.attempt)? {
             Some(staged) => staged.check(&self.format, epoch),
@@ -272,6 +278,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         }
     }
 
+    /// Returns the segments with their bytes inline, for a savepoint.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         match self.staged_file(epoch.attempt)? {
             Some(staged) => staged.detach(epoch),
@@ -279,6 +286,7 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         }
     }
 
+    /// Removes the hidden files that are no longer needed.
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         match self.staged_file(epoch.attempt)? {
             Some(staged) => staged.sweep(epoch),
@@ -286,6 +294,8 @@ impl<T: Element, F: Encode<T>> Publish for Files<F, T> {
         }
     }
 
+    /// Stores rows that arrive outside any checkpoint. They are the rejects (dead letters) that
+    /// another sink finds during its commit, and writes to this file.
     fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
         match self.staged_file(epoch.attempt)? {
             Some(staged) => staged.append(epoch),
@@ -334,6 +344,8 @@ impl<T: Element, F: Encode<T>> Sink<T> for Files<F, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
         if is_replaced(&self.path) {
+            // Validation checks that no other sink has the same `target`, and that no source reads
+            // the `files`.
             info.target = resolve(&self.path)
                 .ok()
                 .map(|target| target.display().to_string());
@@ -406,6 +418,7 @@ impl<T, F: Encode<T>> Writer<T> for FileWriter<F, T> {
         let header = Encoded(self.format.header()?);
         let records = Encoded(std::mem::take(&mut self.bytes));
         let Encoded(message) = Encoded::new(&[header, records])?;
+        // The process that owns the output gets the message in `receive`.
         remote.relay(message)
     }
 }

@@ -39,8 +39,8 @@ impl<T> PartitionFields<T> {
 }
 
 impl<T: 'static> PartitionFields<T> {
-    /// Adds a level of folders for each name. Each element is then a pair of the values for those
-    /// levels and a record.
+    /// Adds a level of folders for each name. Each element is then a pair `(key, record)`, whose
+    /// *key* is the list of the values for those levels.
     pub(super) fn with_key(self, names: Vec<String>) -> PartitionFields<T, (Vec<String>, T)> {
         let mut keyed = PartitionFields::<T, (Vec<String>, T)> {
             fields: Vec::new(),

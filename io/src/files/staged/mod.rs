@@ -5,11 +5,12 @@
 //! *part file*. For a single output file, all segments stay list-state items, and are joined when
 //! the job ends.
 //!
-//! An *attempt* is one run of the job, from a start or a restore. Each attempt has a number and a
-//! random *token*. An *epoch* is the data that the sink's writers stored in one checkpoint: its
-//! `receipts` are the committables, and its `items` are the list-state items. Rows are *staged*
-//! while they are in a segment. A *packer* converts staged rows to a format that cannot be appended
-//! to, such as Parquet.
+//! An *attempt* is one run of the job, from a start or a restore. Each attempt has a number, and a
+//! random id called its *token*. An *epoch* is the data that the sink's writers stored in one
+//! checkpoint: its `receipts` are the committables, its `items` are the list-state items, and its
+//! `is_last` says that the job finishes with that checkpoint. Rows are *staged* while they are in a
+//! segment. A *packer* converts staged rows to a format that cannot be appended to, such as
+//! Parquet.
 //!
 //! A segment that an earlier attempt left open may be longer than the checkpoint records, and may
 //! still be growing if that attempt is still running. So such a segment is never renamed or
@@ -66,7 +67,7 @@ struct Staging {
     folder: PathBuf,
     /// The start of each hidden file's name.
     prefix: String,
-    /// The next serial number within this process.
+    /// The counter from which this process takes the serial numbers of new hidden files.
     serials: Arc<AtomicU64>,
 }
 
@@ -79,6 +80,7 @@ impl Staging {
         Ok(remote)
     }
 
+    /// Returns the id for a new hidden file.
     fn new_id(&self, attempt: &Attempt) -> SegmentId {
         // `remote` is set only on a cluster, where each process has its own range of serial
         // numbers.
@@ -119,6 +121,7 @@ impl Staging {
             "cannot write in {}: {error}",
             self.folder.display()
         ));
+        // If the folder is in an object store, `explain` gives advice about object stores instead.
         explain(&self.folder, error.help(help))
     }
 
@@ -209,6 +212,7 @@ impl Staging {
                 self.failed(error)
             }
         };
+        // A segment from a savepoint has its bytes inline, in `content`.
         if let Some(Encoded(content)) = &segment.content {
             return take(content).map_err(|error| self.failed(error));
         }
@@ -293,6 +297,7 @@ impl Staging {
         };
         disk.create(&self.path(id), start)
             .map_err(|error| self.failed(error))?;
+        // A packer that does not know the schema yet first reads all the rows (a survey).
         if let Some(packer) = packer.as_mut().filter(|packer| packer.needs_survey()) {
             for segment in segments {
                 self.read(disk, segment, |bytes| packer.survey(bytes))?;
@@ -311,7 +316,8 @@ impl Staging {
         Ok(JoinedFile { id, length, crc })
     }
 
-    /// Removes the hidden files that no checkpoint needs. See
+    /// Removes the hidden files that no checkpoint needs. The files of later attempts are left
+    /// alone, and so are this attempt's files until the job ends. See
     /// [`Publish::sweep`](panewise_sdk::sink::Publish::sweep).
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         let attempt = epoch.attempt;

@@ -1,7 +1,7 @@
 //! The names of the files that a sink publishes in its folder.
 //!
 //! A *part file* is named after the checkpoint and the *segment* (the hidden file) that it comes
-//! from, as in `part-CHECKPOINT-TOKEN-SERIAL.csv`. The *token* is a random number of the run of the
+//! from, as in `part-CHECKPOINT-TOKEN-SERIAL.csv`. The *token* is the random id of the run of the
 //! job that created the segment, and the *serial number* distinguishes that run's segments. A
 //! *window file* is a window's only file, and is named after the window alone.
 
@@ -49,8 +49,11 @@ pub(super) fn parts_among(names: &[String]) -> HashSet<(u32, u64)> {
 }
 
 /// Returns the path of a segment's part file within the sink's folder. Sorted by name, the part
-/// files of one window hold each key's records in the order in which they were written.
+/// files of one window hold the records of each grouping key in the order in which they were
+/// written.
 pub(super) fn part_path(segment: &Segment) -> String {
+    // `origin` is the id of the first hidden file that held the rows, which stays the same if they
+    // are copied. `within` is the partition folders (`field=value/`), if any.
     let Segment {
         origin,
         checkpoint,
@@ -75,6 +78,7 @@ fn window_name(window: Interval) -> String {
 
 /// Returns the name of a segment's window file, or `None` if the segment becomes a part file.
 pub(super) fn window_file_name(segment: &Segment) -> Option<String> {
+    // Only a segment that is to become a window file has a `window_file_header`.
     segment.window_file_header?;
     let window = window_name(segment.window?);
     Some(format!("{window}.{}", segment.extension))

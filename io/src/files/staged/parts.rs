@@ -1,6 +1,9 @@
 //! A sink that writes a folder of part files, and its options. A *part file* holds a share of the
 //! output, as in Flink's `FileSink`. It becomes visible atomically, once a checkpoint that includes
 //! all its rows has completed.
+//!
+//! Until then, the rows are in a hidden file in the same folder. Such a file is called a *segment*,
+//! and is renamed to become the part file.
 
 use std::time::Duration;
 
@@ -39,9 +42,12 @@ use crate::files::stored::is_remote;
 #[must_use = "pass it to `write`"]
 pub struct Parts<F, T, E = T> {
     pub(super) format: F,
+    /// The output folder, and the naming of the hidden files in it.
     pub(super) staging: Staging,
     pub(super) compression: Compression,
+    /// The rules that say when a part file is closed.
     pub(super) policy: RollingPolicy,
+    /// The fields that name an element's partition folders (`field=value`).
     pub(super) fields: PartitionFields<T, E>,
 }
 
@@ -49,6 +55,8 @@ impl<F, T> Files<F, T> {
     /// Treats the path as a folder, and writes [part files](Parts) into it while the job runs. The
     /// folder is created if it is missing, and must belong to this sink alone.
     pub fn parts(self) -> Parts<F, T> {
+        // A hidden file's name starts with `prefix`, and ends in a number from the counter
+        // `serials`.
         let staging = Staging {
             output: self.path.clone(),
             folder: self.path,
@@ -133,9 +141,10 @@ impl<F, T, E> Parts<F, T, E> {
 
     /// Treats the folder as the complete output of one job. A batch job (one whose sources are all
     /// bounded) then publishes no file until it has succeeded, even if it takes checkpoints. Any
-    /// job that starts without a checkpoint to restore fails if the folder has older output from
-    /// any program, unless `--allow-duplicates` is given.
+    /// job, batch or streaming, that starts without a checkpoint to restore fails if the folder has
+    /// older output from any program, unless `--allow-duplicates` is given.
     pub fn as_one_result(mut self) -> Self {
+        // This one flag turns on both the wait for a batch job and the check for older output.
         self.policy.waits_for_batch = true;
         self
     }
@@ -189,6 +198,8 @@ impl<F: Encode<T>, T: Element, E: Element> Sink<E> for Parts<F, T, E> {
         } else {
             std::path::absolute(folder).ok()
         };
+        // Validation checks that no other sink has the same `target`, and that no source reads the
+        // `files`.
         info.target = folder.map(|folder| folder.components().as_path().display().to_string());
         info.files = Some(OutputFiles {
             path: self.staging.folder.clone(),
@@ -196,14 +207,18 @@ impl<F: Encode<T>, T: Element, E: Element> Sink<E> for Parts<F, T, E> {
         });
         // The output becomes visible as each checkpoint is committed.
         info.delivery = Delivery::Staged;
-        if self.policy.window_lateness.is_some() {
+        let has_one_file_per_window = self.policy.window_lateness.is_some();
+        if has_one_file_per_window {
             info.guarantee = Some(Guarantee::ExactlyOnce);
         }
         info
     }
 
+    /// Creates one worker thread's writer, for one `Attempt` (one run of the job, from a start or a
+    /// restore).
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<E>>> {
-        if self.policy.window_lateness.is_some() {
+        let has_one_file_per_window = self.policy.window_lateness.is_some();
+        if has_one_file_per_window {
             super::per_window::check_guarantee(attempt)?;
         }
         Ok(Box::new(SegmentWriter::new(

@@ -46,9 +46,12 @@ impl<F, T, E> Parts<F, T, E> {
     }
 
     /// Returns the sink of [`per_window`](Self::per_window), for windows with this allowed
-    /// lateness. The caller must send all elements to one worker.
+    /// lateness. The caller must send all elements to one worker thread.
     #[doc(hidden)]
     pub fn with_window_files(mut self, lateness: Duration) -> Self {
+        // Setting `window_lateness` is what selects one file for each window. `by_window` names the
+        // files after their windows, and `as_one_result` refuses a folder with older output and
+        // holds back a batch job's files until the job has succeeded.
         self.policy.window_lateness = Some(lateness);
         self.by_window().as_one_result()
     }
@@ -69,6 +72,7 @@ impl<F, T, E> Parts<F, T, E> {
 /// then commit independently of the job's checkpoints, so those checkpoints could not hold the
 /// unfinished files of open windows.
 pub(super) fn check_guarantee(attempt: &Attempt) -> Result<()> {
+    // `attempt` is the current run of the job, and `is_durable` says that it stores checkpoints.
     if !attempt.is_durable || attempt.guarantee == Guarantee::ExactlyOnce {
         return Ok(());
     }
@@ -94,7 +98,9 @@ where
     type Output = Written;
 
     fn expand(self, elements: PCollection<E>) -> Written {
+        // `strategy` is the input's windowing strategy, and `lateness` is its allowed lateness.
         let sink = self.0.with_window_files(elements.info().strategy.lateness);
+        // The shuffle sends all elements to the sink's single worker thread.
         elements.reshuffle_locally().parallelism(1).write(sink)
     }
 }

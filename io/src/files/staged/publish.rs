@@ -2,9 +2,10 @@
 //!
 //! Worker threads write rows to hidden files, called *segments*. A closed segment is a
 //! *committable*: it is renamed to a visible *part file* once its checkpoint is durable. An
-//! *attempt* is one run of the job, from a start or a restore, and has a random *token*. An *epoch*
-//! is the data that the sink's writers stored in one checkpoint: its `receipts` are the
-//! committables, and its `items` are the segments that are open or wait for the end of the job.
+//! *attempt* is one run of the job, from a start or a restore, and has a number and a random id,
+//! called its *token*. An *epoch* is the data that the sink's writers stored in one checkpoint: its
+//! `receipts` are the committables, and its `items` are the segments that are open or wait for the
+//! end of the job. Its `is_last` says that the job finishes with that checkpoint.
 //!
 //! With `per_window`, a segment becomes a *window file* instead: the only file of its window, named
 //! after the window alone. A *rollback* is a restore from a checkpoint older than the latest.
@@ -26,7 +27,8 @@ use crate::files::stored::{self, is_remote, remote};
 
 /// Returns whether a published file has the content of a segment.
 fn has_content_of(disk: &dyn Disk, path: &Path, segment: &Segment) -> io::Result<bool> {
-    // In an object store, `Disk` reads only hidden files.
+    // In an object store, `Disk` can open only hidden files, so a published file is opened in the
+    // way that a source opens it.
     let mut file: Box<dyn Read> = if is_remote(path) {
         stored::open(path)?
     } else {
@@ -57,12 +59,15 @@ impl<F, T, E> Parts<F, T, E> {
             return Ok(());
         }
         let names = self.names(disk)?;
+        // A part file's name contains the token and the serial number of its segment's `origin`,
+        // which is the first hidden file that held the rows. `parts_among` collects those pairs.
         let published = parts_among(&names);
         let folder = &self.staging.folder;
         let paths: HashSet<_> = names.iter().map(|name| folder.join(name)).collect();
         for segment in segments {
             let is_published = published.contains(&(segment.origin.token, segment.origin.serial))
                 || window_file_name(segment).is_some_and(|name| paths.contains(&folder.join(name)));
+            // A segment from a savepoint has its bytes inline, in `content`, and needs no file.
             let is_staged =
                 segment.content.is_some() || paths.contains(&self.staging.path(segment.id));
             if !is_published && !is_staged {
@@ -76,6 +81,8 @@ impl<F, T, E> Parts<F, T, E> {
     /// the folder already has data files. Part files are not checked here, because the runner finds
     /// old part files through [`Publish::published`].
     fn check_no_older_output(&self, attempt: &Attempt) -> Result<()> {
+        // `restored` is 0 for a start from scratch, and `--allow-duplicates` sets
+        // `allows_duplicates`.
         if !self.policy.waits_for_batch || attempt.restored > 0 || attempt.allows_duplicates {
             return Ok(());
         }
@@ -88,6 +95,7 @@ impl<F, T, E> Parts<F, T, E> {
                         .skip(1)
                         .any(|extension| extension == *format)
                 });
+            // `parse` succeeds only for the name of a part file.
             is_data && !name.starts_with(['.', '_']) && parse(name).is_none()
         };
         let Some(name) = names.iter().filter(is_older_data).min() else {
@@ -109,6 +117,7 @@ impl<F, T, E> Parts<F, T, E> {
         let failed = |error| self.staging.failed(error);
         let hidden = self.staging.path(segment.id);
         let window_file = window_file_name(segment);
+        // `within` is the segment's partition folders (`field=value/`), if any.
         let target = match &window_file {
             Some(name) => folder.join(&segment.within).join(name),
             None => folder.join(part_path(segment)),
@@ -127,6 +136,7 @@ impl<F, T, E> Parts<F, T, E> {
             return Ok(true);
         }
         if attempt.allows_duplicates {
+            // Without its `window_file_header`, the segment becomes an ordinary part file.
             let as_part = Segment {
                 window_file_header: None,
                 ..segment.clone()
@@ -154,6 +164,7 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
             .unwrap_or(0))
     }
 
+    /// Returns the number of the latest attempt that has left hidden files, or 0 if there are none.
     fn latest_staging_attempt(&self, disk: &dyn Disk) -> Result<u64> {
         self.staging.latest_attempt(disk)
     }
@@ -165,7 +176,8 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
                     .help("name a folder, or leave out `parts()`"),
             );
         }
-        if self.policy.window_lateness.is_some() {
+        let has_one_file_per_window = self.policy.window_lateness.is_some();
+        if has_one_file_per_window {
             self.check_window_files()?;
         }
         self.check_no_older_output(epoch.attempt)?;
@@ -211,10 +223,12 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
         })
     }
 
+    /// Syncs the segments, before the checkpoint that refers to them is stored.
     fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.staging.seal(epoch)
     }
 
+    /// Publishes the committables of a durable checkpoint.
     fn commit(&self, epoch: &Epoch<'_>) -> Result<()> {
         let mut segments = Encoded::decode_all::<Segment>(epoch.receipts)?;
         if epoch.is_last {
@@ -241,8 +255,9 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
                 gone.push(segment);
             }
         }
-        // An earlier attempt may have published its files already. This attempt commits each of its
-        // own files only once, so those must not be missing.
+        // `gone` has the segments whose hidden files no longer exist. An earlier attempt may have
+        // published its own segments already, so those are not checked. This attempt commits each
+        // of its segments only once, so those must not be missing.
         gone.retain(|segment| {
             segment.id.attempt == epoch.attempt.number && segment.id.token == epoch.attempt.token
         });
@@ -253,10 +268,12 @@ impl<F: Encode<T>, T: Element, E: Element> Publish for Parts<F, T, E> {
         Ok(())
     }
 
+    /// Returns the epoch's `items` with the bytes of each segment inline, for a savepoint.
     fn detach(&self, epoch: &Epoch<'_>) -> Result<Vec<Encoded>> {
         self.staging.with_content(epoch)
     }
 
+    /// Removes the hidden files that no checkpoint needs.
     fn sweep(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.staging.sweep(epoch)
     }

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 pub(super) struct SegmentId {
     /// The number of the attempt that created the file.
     pub(super) attempt: u64,
-    /// That attempt's random number, which distinguishes it from another job's attempt with the
-    /// same number.
+    /// That attempt's random id, which distinguishes it from another job's attempt with the same
+    /// number.
     pub(super) token: u32,
     /// A number that is unique among the hidden files that the attempt created for this sink.
     pub(super) serial: u64,
@@ -45,7 +45,8 @@ pub(super) struct Segment {
     pub(super) within: String,
     /// The part file's extension, which gives the format and the compression.
     pub(super) extension: String,
-    /// The checksum of the rows' schema, for a format such as Parquet. See `Encode::schema`.
+    /// The checksum of the rows' schema, for a format such as Parquet, with which a resumed job
+    /// detects that the schema has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) schema: Option<u32>,
     /// The format's header, such as CSV column names, if the segment does not start with it.
@@ -75,7 +76,8 @@ pub(super) struct ClosedWindows {
     pub(super) closed_at: Timestamp,
 }
 
-/// Returns the segments among a checkpoint's items, which may also include [`ClosedWindows`].
+/// Returns the segments among the items of writer state in a checkpoint, which may also include
+/// [`ClosedWindows`].
 pub(super) fn segments_among(items: &[Encoded]) -> Result<Vec<Segment>> {
     let mut segments = Vec::new();
     for item in items {

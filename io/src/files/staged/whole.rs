@@ -1,7 +1,8 @@
 //! A single output file in a job with checkpoints. Worker threads write rows to hidden files,
 //! called *segments*, which outlive crashes and are joined when the job ends. An *epoch* is the
-//! data that the sink's writers stored in one checkpoint, and its `items` describe the segments. An
-//! *attempt* is one run of the job, from a start or a restore.
+//! data that the sink's writers stored in one checkpoint: its `items` describe the segments, and
+//! its `is_last` says that the job finishes with that checkpoint. An *attempt* is one run of the
+//! job, from a start or a restore.
 //!
 //! Rows that are [appended](StagedFile::append) between checkpoints are not listed in any
 //! checkpoint. Such rows occur when this file receives another sink's rejects (dead letters), and
@@ -29,12 +30,13 @@ use crate::files::stored::is_remote;
 pub(in crate::files) struct StagedFile {
     target: PathBuf,
     compression: Compression,
+    /// The folder and the naming of the hidden files, and the operations on them.
     staging: Staging,
 }
 
 impl StagedFile {
     /// Names the output file `target`, without creating any file. The path must have a folder and a
-    /// file name.
+    /// file name. `serials` is the counter that numbers the hidden files.
     pub(in crate::files) fn new(
         target: PathBuf,
         compression: Compression,
@@ -66,7 +68,8 @@ impl StagedFile {
             format,
             &self.staging,
             self.compression,
-            // There is no rolling policy, so the segments never become separate output files.
+            // There is no rolling policy (rules for closing files), so the segments never become
+            // separate output files.
             None,
             PartitionFields::new(),
             attempt,
@@ -129,11 +132,13 @@ impl StagedFile {
         Ok(())
     }
 
-    /// Stores rows outside any checkpoint. See
+    /// Stores rows outside any checkpoint, in a new file of appended rows. See
     /// [`Publish::append`](panewise_sdk::sink::Publish::append).
     pub(in crate::files) fn append(&self, epoch: &Epoch<'_>) -> Result<()> {
+        // `with_content` returns the segments with their bytes inline.
         let Encoded(bytes) = Encoded::new(&self.staging.with_content(epoch)?)?;
         let disk = self.staging.disk(&epoch.attempt.disk)?;
+        // The id is the attempt's number, the attempt's random `token`, and a serial number.
         let id = self.staging.new_id(epoch.attempt);
         let name = format!(
             "{}{:08}-{:08x}-{:08}",
@@ -144,9 +149,9 @@ impl StagedFile {
         );
         let path = self.staging.folder.join(name);
         // In an object store the file is written directly under its final name, because the write
-        // is atomic there. A rename would also make the file unreadable: `Disk` stores an
-        // unfinished file as numbered objects, which a rename joins, and can read only the unjoined
-        // form.
+        // is atomic there. A rename would also make the file unreadable for this sink: `Disk`
+        // stores an unfinished file as numbered objects, a rename joins them into one object, and
+        // `Disk::open` reads only the numbered objects.
         let unfinished = if is_remote(&path) {
             path.clone()
         } else {
@@ -187,6 +192,7 @@ impl StagedFile {
             .map_err(|error| self.staging.failed(error))?;
         let paths: Vec<PathBuf> = names.iter().map(|name| folder.join(name)).collect();
         for segment in &segments {
+            // A segment from a savepoint has its bytes inline, in `content`, and needs no file.
             if segment.content.is_none() && !paths.contains(&self.staging.path(segment.id)) {
                 return Err(self.staging.missing(segment));
             }
@@ -204,7 +210,7 @@ impl StagedFile {
         .concat())
     }
 
-    /// Checks that all segments have the same header, and syncs them.
+    /// Checks that all segments have the same header (such as CSV column names), and syncs them.
     pub(in crate::files) fn seal(&self, epoch: &Epoch<'_>) -> Result<()> {
         let segments = Encoded::decode_all::<Segment>(epoch.items)?;
         if segments
@@ -221,7 +227,8 @@ impl StagedFile {
         self.staging.seal(epoch)
     }
 
-    /// At the end of the job, joins all segments and replaces the output file with the result.
+    /// At the end of the job, joins all segments and replaces the output file with the result. For
+    /// a format such as Parquet, the format's `packer` converts the rows as they are joined.
     pub(in crate::files) fn commit<T>(
         &self,
         format: &impl Encode<T>,

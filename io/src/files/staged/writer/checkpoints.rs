@@ -6,6 +6,9 @@
 //!
 //! A published segment is a *part file* in the output folder. A writer without a rolling `policy`
 //! publishes no part files: its segments are joined into a single output file when the job ends.
+//!
+//! With `per_window`, each window gets exactly one file, which is closed when the window expires.
+//! The policy's `window_lateness` is set only in that mode, and is the windows' allowed lateness.
 
 use std::time::Duration;
 
@@ -24,6 +27,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     /// nothing is committed before the end anyway.
     fn waits_for_job(&self) -> bool {
         let attempt = &self.attempt;
+        // The sink's option `as_one_result` sets `waits_for_batch`. `is_batch` says that all
+        // sources are bounded, and `is_durable` that the job stores checkpoints.
         self.policy.is_some_and(|policy| policy.waits_for_batch)
             && attempt.is_batch
             && attempt.is_durable
@@ -35,6 +40,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         let Some(policy) = self.policy else {
             return false;
         };
+        // At the end of the input (`is_finished`), every segment closes. If the output waits for
+        // the job to succeed, no checkpoint closes a segment before that.
         if self.is_finished || self.waits_for_job() {
             return self.is_finished;
         }
@@ -57,6 +64,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
     /// Converts a closed segment to its final file format, and sets the checkpoint number that its
     /// part file's name will contain.
     fn complete(&self, mut segment: Segment, snapshot: &mut Snapshot) -> Result<Segment> {
+        // `is_complete` marks a segment that an earlier call has converted, and that has stayed
+        // writer state since.
         if segment.is_complete {
             return Ok(segment);
         }
@@ -100,6 +109,9 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
             }
             return Ok(());
         }
+        // `closed_at` is the watermark at which the expired windows were last closed. With
+        // `per_window` it is stored too, so that a restored writer knows which windows have had
+        // their file.
         if !self.waits_for_job() {
             self.closed_at = self.watermark;
         }
@@ -142,6 +154,7 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         };
         let published = parts_among(&names);
         for segment in segments {
+            // `content` is set if the segment's bytes are inline, as in a savepoint.
             if self.policy.is_none() && segment.content.is_none() {
                 // The recorded bytes are copied into the single output file when the job ends, so
                 // the segment need not be copied now.
@@ -149,7 +162,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
                 continue;
             }
             // After a restore from a checkpoint older than the latest, the rows may be in a part
-            // file already.
+            // file already. That file's name would contain the random `token` and the serial number
+            // of `origin`, the first hidden file that held the rows.
             let origin = segment.origin;
             if self.policy.is_some() && published.contains(&(origin.token, origin.serial)) {
                 continue;
@@ -160,6 +174,7 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
                 continue;
             }
             let segment = self.staging.copy(&self.attempt, segment, None)?;
+            // Only a segment that is to become its window's only file has a `window_file_header`.
             let is_window_file = segment.window_file_header.is_some();
             if !is_window_file || segment.is_complete || self.window_lateness().is_none() {
                 self.closed.push(segment);
@@ -174,6 +189,8 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
                 segment,
                 buffer: Vec::new(),
                 opened_at: None,
+                // The columns may have changed since the earlier attempt, so the header is checked
+                // before the next record is added.
                 has_older_header: true,
             };
             self.open_segments.insert(partition, open);

@@ -39,12 +39,15 @@ const MAX_OPEN_SEGMENTS: usize = 100_000;
 /// closes at every checkpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct RollingPolicy {
+    /// Whether each window has its own segments, which close once the watermark has passed the
+    /// window.
     pub(super) by_window: bool,
     pub(super) max_bytes: Option<u64>,
     pub(super) max_age: Option<Duration>,
     /// The allowed lateness of the windows, if each window gets exactly one file.
     pub(super) window_lateness: Option<Duration>,
-    /// Whether a job with only bounded sources publishes nothing until it has succeeded.
+    /// Whether a batch job (one with only bounded sources) publishes nothing until it has
+    /// succeeded. `as_one_result` sets this.
     pub(super) waits_for_batch: bool,
 }
 
@@ -77,6 +80,7 @@ struct OpenSegment {
 /// type `T` that each element contains.
 pub(super) struct SegmentWriter<F, T, E = T> {
     format: F,
+    /// The folder and the naming of the hidden files, and the operations on them.
     staging: Staging,
     compression: Compression,
     /// The rolling policy, or `None` if the segments never become part files and are joined when
@@ -95,6 +99,7 @@ pub(super) struct SegmentWriter<F, T, E = T> {
     closed_at: Timestamp,
     /// Whether the input has ended.
     is_finished: bool,
+    /// The functions that give an element's partition folders (`field=value`) and its record.
     fields: PartitionFields<T, E>,
     /// The records that the format cannot represent (dead letters).
     rejects: Rejects,
@@ -136,8 +141,9 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
             .help("partition by a field that has fewer values, such as a day in place of a time"));
         }
         let format_header = self.format.header()?;
-        // If each window gets one file, records that arrive after that file has been closed go into
-        // an ordinary part file.
+        // A segment that is to become its window's only file is marked by `window_file_header`, the
+        // CRC of its header. Records that arrive after that file has been closed go into an
+        // ordinary part file.
         let window_file_header = match (self.window_lateness(), partition.window) {
             (Some(_), None) => return Err(no_window()),
             (Some(lateness), Some(window)) if window.end + lateness > self.closed_at => {
@@ -155,6 +161,9 @@ impl<F: Encode<T>, T, E> SegmentWriter<F, T, E> {
         } else {
             header = String::from_utf8_lossy(&format_header).into();
         }
+        // `origin` keeps the first id if the rows are later copied to another file. `checkpoint` is
+        // the number for the part file's name, and is set later. `content` is set only when the
+        // bytes are stored inline, as in a savepoint.
         let segment = Segment {
             id,
             origin: id,
@@ -344,10 +353,12 @@ impl<F: Encode<T>, T, E> Writer<E> for SegmentWriter<F, T, E> {
         Ok(())
     }
 
+    /// Hands the segments to the checkpoint that is being taken.
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.hand_over(snapshot)
     }
 
+    /// Takes over the segments that the restored checkpoint stored as writer state.
     fn inherit(&mut self, items: &[Encoded]) -> Result<()> {
         self.take_over(items)
     }
