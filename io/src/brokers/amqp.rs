@@ -303,6 +303,8 @@ async fn consume(
 ) -> lapin::Result<()> {
     // An empty queue starts with a limit of 1, because the broker may yet requeue the messages that
     // an earlier run of the job had fetched just before it crashed.
+    // `Event::Prefetch` reports each limit, so that the source asks for a checkpoint before the
+    // broker stops sending.
     let mut prefetch = first.as_ref().map_or(1, prefetch_after);
     let mut next_tag = 1;
     if let Some(first) = first {
@@ -357,8 +359,10 @@ async fn consume(
 
 impl Subscriber for Amqp {
     const URL_SYNTAX: &'static UrlSyntax = &AMQP;
+    /// The broker sends unacknowledged messages again.
     const REREADING: Rereading = Rereading::Redelivery;
-    /// Half of the 2,000 unacknowledged messages that a quorum queue allows.
+    /// The number of unacknowledged messages at which the source asks for an early checkpoint. It
+    /// is half of the 2,000 that a quorum queue allows.
     const CHECKPOINT_THRESHOLD: usize = 1000;
     type Tag = u64;
 
@@ -442,6 +446,9 @@ impl Publisher for Amqp {
             .unwrap_or("")
     }
 
+    /// Publishes the messages, each with its `topic` as the routing key. Moves those that the
+    /// broker will never accept to `rejected`. After an error, `messages` holds those to send
+    /// again.
     async fn publish(
         &mut self,
         address: &Address,

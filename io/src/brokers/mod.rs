@@ -3,6 +3,9 @@
 //!
 //! Each protocol implements the small traits [`Subscriber`] and [`Publisher`]. [`Subscription`] and
 //! [`Publication`] turn those into a source and a sink.
+//!
+//! A *session* is the state that a broker keeps for a client between its connections, as in MQTT.
+//! An `Address` is a parsed URL.
 #![allow(unreachable_pub)]
 
 #[cfg(feature = "amqp")]
@@ -105,7 +108,7 @@ pub struct SessionHistory {
 pub trait Subscriber: Sized + 'static {
     /// The URLs that the protocol accepts.
     const URL_SYNTAX: &'static UrlSyntax;
-    /// Whether the server sends unacknowledged messages again.
+    /// Whether the server sends unacknowledged messages again (`Redelivery`) or not (`Never`).
     const REREADING: Rereading;
     /// The number of unacknowledged messages at which the source asks for an early checkpoint.
     /// Messages are acknowledged only after a checkpoint, and a broker stops sending when too many

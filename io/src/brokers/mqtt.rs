@@ -305,6 +305,7 @@ impl ConnectionTask {
             .as_ref()
             .is_some_and(|filter| filter_matches(filter, &topic));
         let event = if matches_old_filter && !filter_matches(&self.address.path, &topic) {
+            // The message is acknowledged without being emitted.
             Event::Skipped(packet)
         } else {
             Event::Message {
@@ -430,12 +431,17 @@ impl Mqtt {
 
 impl Subscriber for Mqtt {
     const URL_SYNTAX: &'static UrlSyntax = &MQTT;
+    /// The broker sends unacknowledged messages again.
     const REREADING: Rereading = Rereading::Redelivery;
-    /// A low number, because some brokers allow only ten or twenty unacknowledged messages,
-    /// whatever the client asks for.
+    /// The number of unacknowledged messages at which the source asks for an early checkpoint,
+    /// after which they can be acknowledged. It is low because some brokers allow only ten or
+    /// twenty unacknowledged messages, whatever the client asks for.
     const CHECKPOINT_THRESHOLD: usize = 10;
     type Tag = Publish;
 
+    /// Connects and subscribes. `history` describes the job's earlier connections: its `session_id`
+    /// is set if the job has checkpoints, and its `previous_path` is the topic filter that the job
+    /// last subscribed with.
     async fn subscribe(
         address: &Address,
         history: SessionHistory,
@@ -527,6 +533,8 @@ impl Publisher for Mqtt {
         &address.path
     }
 
+    /// Publishes the messages, and moves those that the broker will never accept to `rejected`.
+    /// After an error, `messages` holds those to send again.
     async fn publish(
         &mut self,
         address: &Address,
@@ -547,6 +555,7 @@ impl Publisher for Mqtt {
                     .help(
                         "check the user's rights, and the broker's limit on the size of a message",
                     );
+                    // This says that every message with the same topic would be rejected too.
                     let is_about_topic = matches!(
                         reason,
                         PubAckReason::NotAuthorized | PubAckReason::TopicNameInvalid

@@ -55,12 +55,16 @@ impl<P: Publisher, T> Publication<P, T> {
     }
 }
 
-// `Publish` is the SDK's trait for committing staged output. This sink stages nothing.
+// `Publish` is the SDK's trait for committing output at checkpoints. This sink holds nothing back
+// for a commit, so the defaults do nothing.
 impl<P: Publisher, T: 'static> Publish for Publication<P, T> {}
 
 impl<P: Publisher, T: Element> Sink<T> for Publication<P, T> {
     fn info(&self) -> SinkInfo {
         let mut info = SinkInfo::default();
+        // Output can be lost if the protocol's server does not confirm messages. `address` names
+        // the topic or queue, and must not change if a finished job is run again on its
+        // checkpoints.
         info.may_lose = !P::CONFIRMS;
         info.address = Some(self.url.resource_name());
         info
@@ -123,6 +127,7 @@ impl<P: Publisher, T: 'static> Writer<T> for PublicationWriter<P, T> {
                 &rejection.error,
             )?;
         }
+        // `report` passes on the rejects that this batch has added.
         self.rejects.report()
     }
 }
@@ -145,7 +150,7 @@ impl<P: Publisher, T> PublicationWriter<P, T> {
                         None => address.with_timeout(P::connect(address)).await?,
                     };
                     // If the server is slow, the user first gets a notice. After a further
-                    // `MAX_OUTAGE`, the server counts as unreachable.
+                    // `MAX_OUTAGE` (five minutes), the server counts as unreachable.
                     let timeout = async {
                         tokio::time::sleep(REQUEST_TIMEOUT * 2).await;
                         notify(&format!("messages wait for {address}"));

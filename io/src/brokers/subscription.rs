@@ -110,10 +110,12 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
     type Split = Session;
 
     fn info(&self) -> SourceInfo {
-        // `Watermark::None` says that the source has no watermark of its own.
+        // The reader reports no watermark. The user can add an estimated one with `watermark_lag`.
         let mut info = SourceInfo::unbounded(Watermark::None);
-        // `rereading` says whether the server resends messages after a crash. `target` and
-        // `address` identify the input in checkpoints.
+        // `rereading` says whether the server resends messages after a crash. `target` is the name
+        // by which a checkpoint tells this source from the job's other sources. `address` adds any
+        // queue or exchange to that name, and must not change if a finished job is run again on its
+        // checkpoints.
         info.rereading = P::REREADING;
         info.target = Some(self.url.path());
         info.address = Some(self.url.resource_name());
@@ -171,6 +173,7 @@ impl<P: Subscriber, T: Element> Source for Subscription<P, T> {
         })
     }
 
+    /// Acknowledges the messages up to the position in a checkpoint that has just completed.
     fn acknowledge(&self, sessions: &[Session]) -> Result<()> {
         let Some(session) = sessions.first() else {
             return Ok(());
@@ -263,6 +266,7 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
     async fn connect(&mut self, may_have_connected: bool) -> Result<Connection<P>> {
         self.unacknowledged.clear();
         self.buffered_events.clear();
+        // `Rereading::Never` means that the server cannot resend messages.
         let capacity = if P::REREADING == Rereading::Never {
             SMALL_CHANNEL_CAPACITY
         } else {
@@ -333,11 +337,14 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
         self.feeder.push(Item::Lag(self.broker_backlog));
         // `OutputClosed` means that the reader has been closed, or that the job is stopping.
         if error.kind() == ErrorKind::OutputClosed {
+            // A protocol that cannot resend messages, such as TCP, now passes on those that have
+            // already arrived.
             if connection.subscriber.begin_drain() {
                 self.feeder.ignore_stop_signal();
                 while self.handle_next_input(&mut connection).await.is_ok() {}
             }
-            // The last checkpoint is still to come. The channel ends when the source is closed.
+            // The job's last checkpoint is still to come, and its messages must be acknowledged.
+            // The channel of requests ends when the source is closed.
             while let Some(request) = self.ack_requests.recv().await {
                 _ = self.acknowledge(&mut connection, request.count).await;
             }
@@ -403,7 +410,9 @@ impl<P: Subscriber, T: 'static> MessageReceiver<'_, P, T> {
                 self.emit(&message)?;
                 self.advance(tag, connection);
             }
+            // A skipped message is left over from a topic that the job no longer reads.
             Event::Skipped(tag) => self.advance(tag, connection),
+            // The broker now stops sending at this number of unacknowledged messages.
             Event::Prefetch(prefetch) => {
                 self.checkpoint_threshold = prefetch.min(P::CHECKPOINT_THRESHOLD);
                 if self.needs_checkpoint() {

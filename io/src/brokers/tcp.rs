@@ -281,6 +281,7 @@ fn tls_acceptor(address: &Address) -> Result<Option<TlsAcceptor>> {
 
 impl Subscriber for Tcp {
     const URL_SYNTAX: &'static UrlSyntax = &TCP;
+    /// A line cannot be read again after a crash.
     const REREADING: Rereading = Rereading::Never;
     /// Lines never wait for a checkpoint, so this only limits how many acknowledgement tags, which
     /// are `()` here, the source collects before it discards them.
@@ -328,6 +329,7 @@ impl Subscriber for Tcp {
 
 impl Publisher for Tcp {
     const URL_SYNTAX: &'static UrlSyntax = &TCP;
+    /// The server does not confirm that it has received a line.
     const CONFIRMS: bool = false;
 
     async fn connect(address: &Address) -> Result<Self> {
@@ -341,10 +343,12 @@ impl Publisher for Tcp {
         })
     }
 
+    /// Returns the server's host and port, which stand in for the topic that TCP does not have.
     fn default_topic(address: &Address) -> &str {
         &address.hosts
     }
 
+    /// Sends each message as a line. A message that contains a line break is moved to `rejected`.
     async fn publish(
         &mut self,
         address: &Address,

@@ -64,8 +64,10 @@ struct GroupOffset {
 
 /// The state of one source's background requests.
 pub(super) struct BackgroundTasks {
+    /// The client that queries the Kafka cluster's metadata and commits the offsets.
     pub(super) cluster: Cluster,
-    /// Notices for the user. Each reader periodically takes them and passes them to the runner.
+    /// Notices (messages for the person who runs the job). Each reader periodically takes them and
+    /// passes them to the runner.
     pub(super) notices: Mutex<Vec<String>>,
     /// The splits for partitions that have been discovered and not yet handed to the runner.
     new_splits: Mutex<Polled<Vec<PartitionSplit>>>,
@@ -126,9 +128,9 @@ impl BackgroundTasks {
         Ok(found)
     }
 
-    /// Returns a message for the user if the last answer shows the split's topic with another id.
-    /// That means that the topic has been deleted and created again. Starts the next request if it
-    /// is due, without waiting for it.
+    /// Returns a message for the user if the topic id that was last fetched differs from the id
+    /// that the split stores. That means that the topic has been deleted and created again. Starts
+    /// the next request if it is due, without waiting for it.
     pub(super) fn check_topic_id(
         self: &Arc<Self>,
         split: &PartitionSplit,
@@ -151,7 +153,7 @@ impl BackgroundTasks {
     pub(super) fn commit_offsets(self: &Arc<Self>, splits: &[PartitionSplit]) {
         let mut offsets = lock(&self.group_offsets);
         // `is_gone` marks a partition that is no longer part of the source's input, and `next` is
-        // the offset to read.
+        // the next offset to read.
         for split in splits.iter().filter(|split| !split.is_gone) {
             let Some(offset) = split.next else { continue };
             let has_moved = offsets

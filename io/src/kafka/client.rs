@@ -1,8 +1,8 @@
 //! Creates librdkafka's clients, collects their events, and queries the cluster's metadata.
 //!
-//! A *client* here is a librdkafka consumer, producer or admin client. `Error::failed` and
-//! `Address::unreachable` make transient errors, which may be retried. `permanent_error` and
-//! `Error::refused` make errors that are never retried.
+//! A *client* here is a librdkafka consumer, producer or admin client. An `Address` is a parsed
+//! URL. `Error::failed` and `Address::unreachable` make transient errors, which may be retried.
+//! `permanent_error` and `Error::refused` make errors that are never retried.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -19,7 +19,7 @@ use rdkafka::{ClientConfig, ClientContext, Offset, Statistics, TopicPartitionLis
 
 use crate::service::{Address, REQUEST_TIMEOUT, UrlSyntax, client_name, lock, permanent_error};
 
-/// The syntax of Kafka URLs.
+/// The syntax of Kafka URLs. `options: None` allows any option.
 pub(super) static KAFKA: UrlSyntax = UrlSyntax {
     schemes: &["kafka", "kafkas"],
     default_port: 9092,
@@ -48,10 +48,12 @@ pub(super) struct ClientEvents {
     pub(super) broker_error: Mutex<Option<BrokerError>>,
     /// The first delivery error that was not caused by the content of the records.
     pub(super) delivery_error: Mutex<Option<KafkaError>>,
-    /// The error code for each record in a Kafka batch that the cluster or the client rejected for
-    /// its content. The key is the id that the sink attached to the record when sending it.
+    /// The error code for each record in a Kafka record batch that the cluster or the client
+    /// rejected for its content. The map's key is the id that the sink attached to the record when
+    /// sending it.
     pub(super) rejected: Mutex<HashMap<usize, Code>>,
-    /// The last stable offset of each partition whose broker is up, from the latest statistics.
+    /// The last stable offset (up to which committed records can be read) of each partition whose
+    /// broker is up, from the latest statistics.
     pub(super) stable_offsets: Mutex<Option<HashMap<TopicPartition, i64>>>,
 }
 

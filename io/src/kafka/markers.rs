@@ -1,8 +1,12 @@
 //! The compacted topic that holds each Kafka sink's commit marker, with the sink's id as the key.
 //!
 //! A commit marker says how much of a sink's output has been written. It is written in the same
-//! transaction as that output, and is unrelated to Kafka's own transaction markers. See
+//! transaction as that output, and is unrelated to Kafka's own transaction markers. After a crash,
+//! the sink reads the marker to learn which output is still to be written. See
 //! [`crate::service::outbox`].
+//!
+//! A `Cluster` is a consumer that is used for metadata and for reading this topic. `MAX_OUTAGE` is
+//! the longest time that a sink waits for an unreachable server.
 
 use std::time::{Duration, Instant};
 
@@ -64,7 +68,7 @@ pub(super) fn ensure_topic(cluster: &Cluster) -> Result<()> {
 
 /// Returns the last marker of a sink that can be read without waiting for open transactions.
 pub(super) fn peek(address: &Address, sink_id: &str) -> Result<Option<CommitMarker>> {
-    // A minimum end offset of 0 never waits, so there is no notice to show.
+    // With a `min_end_offset` of 0, `read_marker` never waits, so it has nothing to tell the user.
     read_marker(address, sink_id, 0, &|_| ())
 }
 

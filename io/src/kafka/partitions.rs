@@ -2,7 +2,8 @@
 //! ends, and whether each still matches what a checkpoint says about it.
 //!
 //! A *split* is the part of the input that one reader reads. A checkpoint stores a `Position` for
-//! each split, whose field `rest` is the split's unread part.
+//! each split, whose field `rest` is the split's unread part, and whose `is_done` says that the
+//! split has ended. A `Cluster` is the client that queries Kafka's metadata and offsets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -42,7 +43,8 @@ pub struct PartitionSplit {
     pub(super) next: Option<i64>,
     /// The offset before which a bounded source stops.
     pub(super) end: Option<i64>,
-    /// The topic's id, unless the cluster has no ids.
+    /// The topic's UUID, which changes if the topic is deleted and created again. It is `None` if
+    /// the cluster has no topic ids.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) topic_id: Option<TopicId>,
     /// Whether the partition is no longer part of the input, as when its topic has been deleted,
@@ -111,7 +113,8 @@ impl Cluster {
     }
 
     /// Returns the sorted partitions of the existing topics that the URL names or that match the
-    /// regular expression `pattern`. The pattern never matches an internal topic.
+    /// regular expression `pattern`. The pattern never matches Kafka's internal topics, or
+    /// `MARKER_TOPIC`, in which Panewise's sinks record their commits.
     pub(super) fn input_partitions(&self, pattern: Option<&str>) -> Result<Vec<TopicPartition>> {
         let mut partitions = BTreeSet::new();
         for topic in self.named_topics() {

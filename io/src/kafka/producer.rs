@@ -7,9 +7,10 @@
 //! *rejects* (dead letters).
 //!
 //! An *attempt* is one run of the job, from a start or a restore until it ends or fails.
-//! `Attempt::is_durable` says whether the job has checkpoints, and `Attempt::token` is a random
-//! number. `Error::failed` and `Address::unreachable` make transient errors, which may be retried.
-//! `permanent_error` and `Error::into_refusal` make errors that are never retried.
+//! `Attempt::is_durable` says whether the job has checkpoints, and `Attempt::token` is the
+//! attempt's random id. `Attempt::notify` shows a message to the user. `Error::failed` and
+//! `Address::unreachable` make transient errors, which may be retried. `permanent_error` and
+//! `Error::into_refusal` make errors that are never retried.
 //!
 //! An *earlier copy* of the job is a process that ran the same job before, and that may still be
 //! running (a zombie).
@@ -58,7 +59,8 @@ impl KafkaDestination {
         extra_settings: &[Setting<'_>],
     ) -> Result<Producer> {
         let address = self.url.parse()?;
-        // A transaction must outlast any outage that the sink waits for.
+        // A transaction must outlast any outage that the sink waits for, which is at most
+        // `MAX_OUTAGE`.
         let timeout = (MAX_OUTAGE + REQUEST_TIMEOUT * 6).as_millis().to_string();
         let batch_size = match address.path.as_str() {
             "" => DEFAULT_CLIENT_LIMIT.to_string(),
@@ -105,6 +107,7 @@ impl Destination for KafkaDestination {
         cluster.require_topic(&topic)
     }
 
+    /// Reads the sink's marker without fencing a running copy of the job.
     fn peek_marker(&self, sink_id: &str) -> Result<Option<CommitMarker>> {
         match markers::peek(&self.url.parse()?, sink_id) {
             // A Kafka user without the right to read the marker topic can still write under a
@@ -143,6 +146,7 @@ impl Destination for KafkaDestination {
         })
     }
 
+    /// Creates a producer without transactions, for at-least-once and at-most-once output.
     fn connect(&self, attempt: &Attempt) -> Result<Producer> {
         self.create_producer(attempt, "", &[])
     }
@@ -395,9 +399,9 @@ impl Producer {
     }
 
     /// Finds the bad records by bisecting the blocks in transactions that are aborted, and adds
-    /// those records to `rejects`. Returns the other records in order, with one group for each
-    /// piece that passed a test. Records then share a batch only with those that they were tested
-    /// with.
+    /// those records to `rejects`. Returns the other records in order, with one group for each run
+    /// of records that the cluster accepted in such a trial transaction. In the real transaction,
+    /// records then share a batch only with those that they were tried with.
     fn remove_bad_records<'a>(
         &self,
         blocks: &[&'a [u8]],
@@ -452,6 +456,8 @@ impl Producer {
 }
 
 impl Connection for Producer {
+    /// Writes the blocks with these numbers, and the new marker `update.to`, in one transaction. If
+    /// the cluster rejects a record, finds the bad records and writes the others.
     fn transact(
         &mut self,
         get_block: GetBlock<'_>,
@@ -483,6 +489,7 @@ impl Connection for Producer {
         }
     }
 
+    /// Queues a block's records, without a transaction.
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
         self.enqueue_all(parse_records(&block))
             .map_err(|error| self.write_error(error))?;
@@ -494,6 +501,8 @@ impl Connection for Producer {
         Ok(())
     }
 
+    /// Waits until the records that `send` has queued are delivered, and sends those of rejected
+    /// batches again to find the bad ones.
     fn flush(&mut self, attempt: &Attempt) -> Result<()> {
         self.wait_for_delivery()
             .map_err(|error| self.write_error(error))?;

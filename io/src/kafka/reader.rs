@@ -40,6 +40,7 @@ pub(super) type DecodeFn<T> = Arc<dyn Fn(&str, &BorrowedMessage<'_>) -> Result<T
 pub(super) struct SharedConsumer {
     client: DropInBackground<Arc<BaseConsumer<ClientEvents>>>,
     address: Address,
+    /// The source's periodic requests, which check topic ids and may leave notices for the user.
     background: Arc<BackgroundTasks>,
     /// The time of the last notice about a broker error.
     last_notice: Mutex<Option<Instant>>,
@@ -128,6 +129,8 @@ impl<T> PartitionReader<T> {
         let waker = Arc::<AtomicWaker>::default();
         let queue_waker = Arc::clone(&waker);
         queue.set_nonempty_callback(move || queue_waker.wake());
+        // `next` is the next offset to read. `is_new` marks a partition that is read from its first
+        // offset, whatever that is by now.
         let start = match split.next {
             Some(next) if !split.is_new => Offset::Offset(next),
             _ => Offset::Beginning,
@@ -162,6 +165,8 @@ impl<T> PartitionReader<T> {
         if let Some(cause) = self.consumer.background.check_topic_id(&self.split)? {
             return Err(data_loss_error(cause, chunk));
         }
+        // These offsets come from librdkafka's statistics, and omit the partitions whose broker is
+        // down.
         if let Some(offsets) = &*lock(&self.consumer.client.context().stable_offsets) {
             let offset = offsets.get(&self.split.partition).copied();
             self.is_broker_up = offset.is_some();
@@ -215,6 +220,7 @@ impl<T> Reader<T, PartitionSplit> for PartitionReader<T> {
             self.check_status(chunk)?;
         }
         self.waker.register(chunk.waker());
+        // Only the splits of a bounded source have an `end`, the offset before which they stop.
         let end = self.split.end.unwrap_or(i64::MAX);
         for _ in 0..chunk.room() {
             if self.split.next.unwrap_or(0) >= end {
@@ -260,6 +266,7 @@ impl<T> Reader<T, PartitionSplit> for PartitionReader<T> {
         self.split.clone()
     }
 
+    /// Returns the consumer lag: the number of offsets that are still to be read.
     fn lag(&self) -> Option<u64> {
         let end = self.split.end.or(self.stable_offset)?;
         if self.is_at_end {

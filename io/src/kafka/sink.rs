@@ -37,8 +37,8 @@ type ElementFn<T, R> = Arc<dyn Fn(&T) -> R + Send + Sync>;
 ///
 /// The output is exactly once for consumers with `isolation.level=read_committed`, which see a
 /// record once the checkpoint that covers it is durable. Exactly once needs the topic
-/// `panewise-commits`, which the sink creates. If the job's delivery guarantee is `at-least-once`,
-/// records are sent immediately.
+/// `panewise-commits`, which the sink creates and in which it records how much output has been
+/// written. If the job's delivery guarantee is `at-least-once`, records are sent immediately.
 #[must_use = "pass it to `write`"]
 pub struct KafkaSink<T> {
     outbox: Outbox<KafkaDestination>,
@@ -51,9 +51,9 @@ pub struct KafkaSink<T> {
 }
 
 impl<T: 'static> KafkaSink<T> {
-    /// Creates a sink that writes a record without a key for each element. To write every pane and
-    /// every retraction as a record of its own (a changelog), call `with_panes()` on the collection
-    /// first.
+    /// Creates a sink that writes a record without a key for each element. To write a changelog,
+    /// call `with_panes()` on the collection first. Every pane, and every retraction (the
+    /// cancellation of an earlier pane), then becomes a record of its own.
     pub fn new(url: impl Into<String>, codec: impl Encode<T>) -> Self {
         let codec = Arc::new(codec);
         let show_codec = Arc::clone(&codec);
@@ -134,7 +134,8 @@ impl<T: 'static> KafkaSink<T> {
 }
 
 impl<K: Serialize + 'static, V: 'static> KafkaSink<Upsert<K, V>> {
-    /// Creates a sink that keeps a table in a compacted topic. It writes each row's value, or a
+    /// Creates a sink that keeps a table in a compacted topic. Each element is an `Upsert`, which
+    /// sets or deletes the row of one key and window. The sink writes the row's value, or a
     /// tombstone when the row is deleted.
     ///
     /// The record's key is the row's key as JSON. Outside the global window, the record's key is
@@ -179,6 +180,7 @@ impl<K: Serialize + 'static, V: 'static> KafkaSink<Upsert<K, V>> {
     }
 }
 
+// This implements `Publish`, the SDK's trait for committing output, by calling the outbox.
 impl_publish_by_outbox!(KafkaSink);
 
 impl<T: Element> Sink<T> for KafkaSink<T> {
@@ -221,6 +223,7 @@ impl<T: Element> Sink<T> for KafkaSink<T> {
 
 /// One writer's encoder of elements into records. The functions are those of the [`KafkaSink`].
 struct RecordEncoder<T> {
+    /// The client that queries Kafka's metadata. Its `address.path` is the URL's topic.
     cluster: Arc<Cluster>,
     encode_key: Option<EncodeFn<T>>,
     encode_value: EncodeFn<T>,
@@ -232,6 +235,7 @@ struct RecordEncoder<T> {
     rules: HashMap<String, Option<TopicRules>>,
     /// A reusable buffer for one key or value.
     scratch: Vec<u8>,
+    /// The function that shows a message to the person who runs the job.
     notify: Notifier,
 }
 

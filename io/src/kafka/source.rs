@@ -1,5 +1,7 @@
 //! The Kafka source. Each partition is a *split*: a part of the input that one reader reads. A
-//! checkpoint stores a `Position` for each split, whose field `rest` is the split's unread part.
+//! checkpoint stores a `Position` for each split, whose field `rest` is the split's unread part. A
+//! split's `next` is the next offset to read, and its `end` is the offset before which a bounded
+//! source stops.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -43,10 +45,11 @@ pub struct Message<T> {
 /// A source of the committed records in the URL's topics, which are separated by commas. By default
 /// it starts at the earliest record.
 ///
-/// Each partition has its own watermark, and a partition that is added later is read from its
-/// start. The offsets are stored in checkpoints. They are also committed to the consumer group in
-/// the URL's `group.id`, or else to `panewise-PROGRAM`, where `PROGRAM` is the executable's name,
-/// but are never read from there.
+/// The source has no watermark until you add one with `event_time` and `watermark_lag`. The
+/// watermark is then estimated separately for each partition. A partition that is added later is
+/// read from its start. The offsets are stored in checkpoints. They are also committed to the
+/// consumer group in the URL's `group.id`, or else to `panewise-PROGRAM`, where `PROGRAM` is the
+/// executable's name, but are never read from there.
 #[must_use = "pass it to `read`"]
 pub struct KafkaSource<T> {
     url: Url,
@@ -56,6 +59,8 @@ pub struct KafkaSource<T> {
     /// The end of the input, if the source is bounded.
     end: Option<Bound>,
     decode: DecodeFn<T>,
+    /// The work other than reading: discovering partitions, checking topic ids, and committing
+    /// offsets to the consumer group. Its `cluster` is the client that queries Kafka's metadata.
     background: OnceLock<Arc<BackgroundTasks>>,
     /// The consumer of the open readers, which closes when the last of them is dropped.
     consumer: Mutex<Weak<SharedConsumer>>,
@@ -159,15 +164,19 @@ impl<T: Element> Source for KafkaSource<T> {
         let mut info = if self.end.is_some() {
             SourceInfo::bounded()
         } else {
-            // The source has no watermark of its own. The user adds one with `watermark_lag`.
+            // The readers report no watermark. If the user calls `watermark_lag`, the runner
+            // estimates one for each partition from the event times.
             SourceInfo::unbounded(Watermark::None)
         };
-        // `grows` says that the source may discover more splits while it is read, and
-        // `is_partitioned` that the splits were written concurrently. `target` and `address`
-        // identify the input in checkpoints.
+        // `grows` says that the source may discover more splits while it is read. `is_partitioned`
+        // says that the splits cover the same period of event time, so that even a bounded input
+        // must have its splits read side by side if it is read in time order.
         info.grows = self.end.is_none();
         info.is_partitioned = true;
         let pattern = self.pattern.as_deref().unwrap_or("");
+        // `target` is the name by which a checkpoint tells this source from the job's other
+        // sources. `address` must not change if a finished job is run again on its checkpoints.
+        // Here both are the URL's topics followed by the pattern, without the brokers' hosts.
         info.target = Some(format!("{}{pattern}", self.url.path()));
         info.address = info.target.clone();
         info
@@ -175,6 +184,7 @@ impl<T: Element> Source for KafkaSource<T> {
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<PartitionSplit>> {
         let cluster = &self.background()?.cluster;
+        // With `--allow-data-loss`, a topic in the URL may have been deleted.
         if !request.allows_data_loss {
             for topic in cluster.named_topics() {
                 cluster
@@ -219,6 +229,9 @@ impl<T: Element> Source for KafkaSource<T> {
         Ok(splits)
     }
 
+    /// Checks a checkpoint's splits against the partitions that exist now. Fails if unread records
+    /// have been lost, unless the job runs with `--allow-data-loss`. An unbounded source also gets
+    /// a split for each new partition.
     fn resume(
         &self,
         splits: &mut Vec<Position<PartitionSplit>>,
@@ -226,6 +239,7 @@ impl<T: Element> Source for KafkaSource<T> {
     ) -> Result<()> {
         let background = self.background()?;
         let cluster = &background.cluster;
+        // Discard the partitions and topic ids that were fetched before this restore.
         background.reset();
         // A topic that has been added to the URL since the checkpoint must exist.
         for topic in cluster.named_topics() {
@@ -288,6 +302,7 @@ impl<T: Element> Source for KafkaSource<T> {
         Ok(Box::new(reader))
     }
 
+    /// Describes a read position for `panewise inspect`.
     fn summary(&self, split: &PartitionSplit) -> Option<String> {
         Some(format!("{split}, offset {}", split.next?))
     }

@@ -1,6 +1,6 @@
-//! The rules that a topic sets for its records: a size limit and, if it is compacted, a key. The
-//! sink checks each record before it goes into a checkpoint, so that a record which breaks a rule
-//! can be set aside as a dead letter.
+//! The rules that a topic sets for its records: they have a size limit and, if the topic is
+//! compacted, they need a key. The sink checks each record before it goes into a checkpoint, so
+//! that a record which breaks a rule can be set aside as a dead letter.
 
 use panewise_sdk::{Error, Result};
 use rdkafka::admin::{AdminOptions, ResourceSpecifier};
@@ -69,8 +69,8 @@ impl TopicRules {
                     .help("give the records keys"),
             );
         }
-        // `record.bytes` is the sink's own encoding. The topic and its length are in there, but are
-        // not part of the Kafka record.
+        // `record.bytes` is the record in the sink's own encoding. That encoding includes the
+        // topic's name and the name's 32-bit length, which are not part of the Kafka record.
         let size = record.bytes.len() - record.topic.len() - size_of::<u32>() + RECORD_OVERHEAD;
         let limit = if size > self.client_limit {
             self.client_limit

@@ -127,7 +127,8 @@ impl Url {
         Ok(options)
     }
 
-    /// Returns the path together with AMQP's options that name an input or output. A job that is
+    /// Returns the name of what the URL reads or writes on its server: the URL's path, followed by
+    /// the AMQP options `queue`, `exchange` and `routing_key` if the URL has them. A job that is
     /// run again uses this text to tell whether it has the same inputs and outputs. This text stays
     /// the same when the server moves to another host. It is empty if the URL is invalid.
     pub(crate) fn resource_name(&self) -> String {
@@ -143,8 +144,8 @@ impl Url {
         parts.join(" ")
     }
 
-    /// Returns the path, which names the input or output and stays the same when the server moves.
-    /// It is empty if the URL is invalid.
+    /// Returns the path, which names the input or output (such as a topic) and stays the same when
+    /// the server moves. It is empty if the URL is invalid.
     pub(crate) fn path(&self) -> String {
         self.parse().map(|address| address.path).unwrap_or_default()
     }

@@ -28,7 +28,8 @@ const MAX_QUEUED_BATCHES: usize = 8;
 /// A message from the source's loop to the reader.
 pub(crate) enum Item<T, S> {
     Record(T),
-    /// A record that must be emitted in the same chunk as the record before it.
+    /// A record that must be emitted in the same chunk as the record before it, such as the new row
+    /// of a database update, which follows the retraction of the old row.
     PairedRecord(T),
     /// A record that could not be decoded (a dead letter).
     Reject(Box<Reject>),
@@ -51,8 +52,8 @@ pub(crate) struct Feeder<T, S> {
     sender: Sender<Vec<Item<T, S>>>,
     /// The items that have not been sent yet.
     batch: Vec<Item<T, S>>,
-    /// A signal that changes when a source that cannot replay its records is stopped or drained.
-    /// It is `None` after [`Self::ignore_stop_signal`].
+    /// A signal that changes when the job is stopped or drained, if the server cannot send the
+    /// source's records again. It is `None` after [`Self::ignore_stop_signal`].
     stop_signal: Option<watch::Receiver<()>>,
 }
 
@@ -238,6 +239,7 @@ impl<T: Send, S: Clone + Send> Reader<T, S> for AsyncReader<T, S> {
         self.position.clone()
     }
 
+    /// Returns whether a checkpoint can be taken now, which needs `rest` to be up to date.
     fn can_pause(&self) -> bool {
         self.is_at_position
     }

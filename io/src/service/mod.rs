@@ -2,8 +2,8 @@
 //!
 //! A *transient* error, such as a lost connection, has the kind `Failed` and is retried with
 //! [`BackOff`]. A *permanent* error, such as a wrong password, is made by [`permanent_error`] and
-//! is not retried. A connector's first connection is tried only once, so that a wrong address is
-//! reported immediately.
+//! is not retried. A *notice* is a message for the person who runs the job. A connector's first
+//! connection is tried only once, so that a wrong address is reported immediately.
 
 mod address;
 pub(crate) mod async_reader;

@@ -14,11 +14,12 @@
 //! rejects (dead letters) before the transaction commits.
 //!
 //! An *attempt* is one run of the job, from a start or a restore until it ends or fails. Its
-//! *token* is a random number, and `Attempt::is_durable` says whether the job has checkpoints. To
+//! *token* is a random id, and `Attempt::is_durable` says whether the job has checkpoints. To
 //! *claim* the marker is to read it in such a way that no *earlier copy* of the job (a process that
 //! ran the same job before, and may still be running) can then update it unnoticed. An `Epoch` is
 //! what a checkpoint holds for the sink: `receipts` are the writers' `Committable`s, and `items`
-//! are their list state (as in Flink's operator state).
+//! are their list state (as in Flink's operator state). An attempt's `restored` is the id of the
+//! checkpoint that it resumes from, or 0. Its `allows_duplicates` is set by `--allow-duplicates`.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -50,12 +51,12 @@ const UNIQUE_ID_HELP: &str =
 /// The server's record of how much of a sink's output has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct CommitMarker {
-    /// The id of the latest checkpoint that has had blocks written.
+    /// The id of the latest checkpoint of which some blocks have been written.
     pub(crate) checkpoint: u64,
     /// The token of the attempt that took the checkpoint. Another job uses the same checkpoint ids,
     /// so the id alone is not enough.
     pub(crate) token: u32,
-    /// The number of the checkpoint's blocks that have been written.
+    /// How many of the checkpoint's blocks have been written.
     pub(crate) blocks: usize,
 }
 
@@ -193,11 +194,14 @@ impl<D: Destination> Outbox<D> {
         }
     }
 
-    /// Describes the sink. `service` is the kind of server, such as "Kafka".
+    /// Describes the sink. `service` is the kind of server, such as "Kafka". `address` names the
+    /// topic or the table that the sink writes to.
     pub(crate) fn info(&self, service: &str, address: String) -> SinkInfo {
         let mut info = SinkInfo::default();
         // `Staged` means that output becomes visible only when it is committed.
         info.delivery = Delivery::Staged;
+        // No two sinks of a job may have the same `target`. `address` must not change if a finished
+        // job is run again on its checkpoints.
         info.target = Some(format!("the {service} sink `{}`", self.id));
         info.address = Some(address);
         info
@@ -232,8 +236,8 @@ impl<D: Destination> Outbox<D> {
     pub(crate) fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         *lock(&self.shared) = SharedState::new();
         self.destination.check()?;
-        // The restored committables may not have been written yet. Any checkpoint with output that
-        // is older than all of them must have been.
+        // The restored committables may not have been written to the server yet. But the output of
+        // any checkpoint that is older than all of them must be on the server.
         let first_pending = Encoded::decode_all::<Committable>(epoch.receipts)?
             .iter()
             .map(|committable| committable.checkpoint)
@@ -312,8 +316,8 @@ impl<D: Destination> Outbox<D> {
             .collect();
         self.with_claim(epoch.attempt, |claim| {
             // A restored job may commit the committables of several checkpoints together. An
-            // earlier commit may have covered only the first few of them, so the marker may name
-            // any.
+            // earlier commit may have covered only the first few of those checkpoints, so the
+            // marker may name any of them.
             let is_from_committables = |marker: &CommitMarker| {
                 committables.iter().any(|committable| {
                     committable.checkpoint == marker.checkpoint && committable.token == marker.token
@@ -407,7 +411,7 @@ struct OutboxWriter<E, C> {
     attempt: Attempt,
 }
 
-/// The checkpoints whose barriers a writer has passed, and that have not been committed.
+/// The checkpoints whose barriers a writer has handled, and that have not been committed.
 #[derive(Default)]
 struct UncommittedCheckpoints {
     count: AtomicUsize,
@@ -455,10 +459,11 @@ where
 
     /// Applies backpressure while the writer holds `MAX_BUFFERED_BLOCKS` or more.
     ///
-    /// The writer waits only for a checkpoint whose barrier it has passed, because any other
-    /// checkpoint would be waiting for the writer. On a cluster, even a checkpoint whose barrier
-    /// the writer has passed may never complete. So there the writer does not wait, and is held
-    /// back at the next barrier instead.
+    /// The writer waits only for the commit of a checkpoint whose barrier it has already handled.
+    /// Waiting for any other checkpoint would be a deadlock, because that checkpoint's barrier has
+    /// yet to pass through the writer. On a cluster, even a checkpoint whose barrier the writer has
+    /// handled may never complete. So there the writer does not wait, and is held back at the next
+    /// barrier instead.
     fn poll_ready(&mut self, waker: &Waker) -> Poll<Result<()>> {
         self.uncommitted.waker.register(waker);
         if self.buffer.closed.len() >= MAX_BUFFERED_BLOCKS
@@ -484,6 +489,7 @@ where
             let blocks = self.buffer.closed.drain(..).map(Encoded).collect();
             let [_, previous] = self.recent_checkpoints;
             self.recent_checkpoints = [previous, checkpoint];
+            // This only stores the committable in the checkpoint. `Outbox::commit` writes it later.
             snapshot.commit(&Committable {
                 checkpoint,
                 token: self.attempt.token,
