@@ -7,7 +7,7 @@
 //!
 //! A snapshot cannot be resumed after a crash, so no checkpoint is taken while it is read, and the
 //! next run creates the slot again. That run may drop the old slot, because a checkpoint from
-//! before the snapshot records that the slot's name belongs to this job.
+//! before the snapshot records that the slot's name belongs to this job (`Progress::Claimed`).
 //!
 //! The `Feeder` carries rows, positions and notices to the source's reader. `Feeder::wait` awaits a
 //! future, and fails if the reader is closed first. Its `bool` argument says whether having to wait
@@ -95,7 +95,7 @@ pub(super) struct Capture<'a, T> {
     pub(super) progress: Progress,
     /// The columns that the job reads.
     pub(super) selection: Selection,
-    /// The indexes of those columns in a row of the log.
+    /// The names and types of those columns, and their indexes in a row of the log.
     pub(super) projection: Projection,
     /// Whether the next check of PostgreSQL's system catalog assumes that no rewrite of the table
     /// has changed a value. `--allow-data-loss` sets this, and it applies to the first check only.
@@ -197,6 +197,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         let accepts_rewrites = self.accepts_rewrites;
         self.accepts_rewrites = false;
         schema.update_catalog(&self.table, &self.selection, &catalog, accepts_rewrites)?;
+        // The captured columns are those that the snapshot had.
         let captured: Vec<_> = schema.column_names().collect();
         for name in uncaptured_columns(&self.table, &self.selection, &catalog, &captured)? {
             if !self.reported_columns.contains(&name) {
@@ -221,6 +222,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .iter()
             .map(|column| column.name.as_str())
             .collect();
+        // This fails if a field of `T` has no column, and an unread column has nearly the same
+        // name.
         RequestedFields::by::<T>()
             .check_spelling(&names)
             .map_err(|error| error.context(&self.table.name))?;
@@ -287,6 +290,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
     async fn create_slot(&mut self) -> Result<NewSlot> {
         let config = self.replication_config()?;
         let to_error = |error| replication_error(&self.address, error);
+        // A gated connection takes commands, and streams no changes until `start` is called.
         let mut replication = ReplicationClient::connect_gated(config)
             .await
             .map_err(to_error)?;
@@ -351,6 +355,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
             .await
             .map_err(to_error)?
             .get(0);
+        // `catalog.file` is the number of the table's file as the snapshot sees it.
         if current_file != Some(catalog.file) {
             // A table that was rewritten after the snapshot looks empty in that snapshot.
             return Err(Error::failed(format_args!(
@@ -368,6 +373,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         let input = format!("a row of {}", table.name);
         feed_rows(client, address, &sql, &input, feeder, Change::Insert).await?;
         client.batch_execute("COMMIT").await.map_err(to_error)?;
+        // Each entry is a column's name, its declared type, and the type that it is decoded as.
         let columns =
             table
                 .columns
@@ -517,6 +523,7 @@ impl<T: DeserializeOwned> Capture<'_, T> {
                     self.emit_change(old.as_deref(), new.as_deref(), position)?;
                 }
             }
+            // This message lists the columns of the rows that follow.
             Message::Relation(columns) => {
                 self.projection = schema.project(&self.table, &self.selection, &columns)?;
                 // The server sends this message after each schema change, before the next row.
@@ -527,7 +534,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         Ok(())
     }
 
-    /// Emits the retraction of the old row and the insertion of the new row.
+    /// Emits the retraction of the old row, which cancels that row's earlier insertion, and then
+    /// the insertion of the new row.
     fn emit_change(
         &mut self,
         old: Option<&[Option<&str>]>,
@@ -561,7 +569,8 @@ impl<T: DeserializeOwned> Capture<'_, T> {
         let selected: Vec<_> = indexes
             .map(|&index| values.get(index).copied().flatten())
             .collect();
-        // The reject's origin is left empty here, and is formatted below only if it is needed.
+        // The reject's `input`, which says where the row came from, is left empty here, and is
+        // formatted below only if it is needed.
         match decode_row("", &self.projection.columns, &selected)? {
             Ok(row) => Ok(Some(row)),
             Err(mut reject) => {

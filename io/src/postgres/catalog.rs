@@ -84,7 +84,8 @@ impl Alteration {
 }
 
 /// Returns whether a column's values have the same text under its `old` and its `new` type.
-/// Changing the length of a `varchar` changes no text.
+/// Changing the length of a `varchar` changes no text. A `SqlType` is a type's oid and its
+/// modifier, such as a length. `decoded_as` is the type that the values are read as.
 pub(super) fn has_same_text_format(old: SqlType, new: SqlType, decoded_as: &Type) -> bool {
     let (old_oid, _) = old;
     let (new_oid, _) = new;

@@ -25,8 +25,8 @@ use crate::fields::RequestedFields;
 use crate::service::{Url, async_reader, block_on, lock};
 
 /// An unbounded source that emits a table's rows as insertions, and then the table's changes in
-/// commit order. Follow it with `apply_changes`, which turns each `Change` into an element or the
-/// retraction of an element.
+/// commit order. Follow it with `apply_changes`, which turns each `Change` into an element, or into
+/// a *retraction*, which cancels an earlier, equal element.
 ///
 /// An update is a retraction followed by an insertion. The table needs `REPLICA IDENTITY FULL`, the
 /// server needs `wal_level = logical`, and the user needs the right to replicate.
@@ -130,8 +130,11 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
     type Split = Progress;
 
     fn info(&self) -> SourceInfo {
-        // `Watermark::None` says that the source has no watermark of its own.
+        // The reader reports no watermark. The user can add an estimated one with `watermark_lag`.
         let mut info = SourceInfo::unbounded(Watermark::None);
+        // `target` is the name by which a checkpoint tells this source from the job's other
+        // sources. `address` adds the database, and must not change if a finished job is run again
+        // on its checkpoints.
         info.target = Some(self.table.clone());
         info.address = Some(format!("{} {}", self.url.resource_name(), self.table));
         info
@@ -147,6 +150,7 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
 
     fn splits(&self, request: SplitRequest) -> Result<Vec<Progress>> {
         self.is_durable.store(request.is_durable, SeqCst);
+        // This fails if the table's changes cannot be captured.
         self.with_slot(async |slot| slot.check_table(&self.table).await)?;
         Ok(vec![Progress::New])
     }
@@ -179,9 +183,10 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
                 RandomState::new().hash_one(()) as u32
             )
         };
-        // The argument `cannot_replay` is false, because the server can send changes again. A job
-        // that is stopped therefore need not emit the changes that have been fetched but not yet
-        // read.
+        // `spawn` runs the closure on its own thread, and `feeder` carries its rows to the reader.
+        // The second argument, `cannot_replay`, is false, because the server can send changes
+        // again. A job that is stopped therefore need not emit the changes that have been fetched
+        // but not yet read.
         async_reader::spawn(progress.clone(), false, async move |feeder| {
             let client = connect(&address).await?;
             let slot = Slot {
@@ -210,6 +215,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         })
     }
 
+    /// Describes a read position for `panewise inspect`. `Progress::At` holds a position in the
+    /// write-ahead log.
     fn summary(&self, progress: &Progress) -> Option<String> {
         let Progress::At(position, _) = progress else {
             return Some("before the snapshot".into());
@@ -217,6 +224,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresChanges<T> {
         Some(format!("slot {}, at {}", self.slot, Lsn(*position)))
     }
 
+    /// Tells the reader its progress in a checkpoint that has just completed, so that the reader
+    /// can let the server discard the log up to there.
     fn acknowledge(&self, positions: &[Progress]) -> Result<()> {
         if let Some(sender) = &*lock(&self.checkpointed)
             && let Some(progress) = positions.first()

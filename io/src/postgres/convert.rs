@@ -29,8 +29,9 @@ pub(super) enum Fault {
     /// The value does not fit the column. The text is a phrase such as "is not bytes", which an
     /// error message puts after the column's name.
     Unfit(String),
-    /// The server would accept this text but store a different value. That fails the job, whereas a
-    /// row with an `Unfit` value can be set aside as a dead letter.
+    /// The server would accept this text but store a different value. The `Misreading` has the
+    /// cause and the remedy for the error message. That fails the job, whereas a row with an
+    /// `Unfit` value can be set aside as a dead letter.
     Misread(String, Misreading),
 }
 
@@ -62,6 +63,7 @@ pub(super) fn convert_text(column_type: ColumnType, text: &str, locale: Locale) 
     } else {
         text.into()
     };
+    // `rejection` gives the reason if the server is sure to reject the text.
     match column_type.rejection(&converted) {
         Some(cause) => Err(Fault::Unfit(cause)),
         None => Ok(Some(converted)),
@@ -76,7 +78,9 @@ fn convert_number(
     if column_type == ColumnType::Money && !locale.decimal_comma && is_formatted_money(text) {
         return Ok(text.into());
     }
+    // `number_text` rewrites the number with a decimal point and without thousands separators.
     let number = number_text(text, locale)?;
+    // For an integer column, a whole number such as `1.0` or `1e3` is rewritten as plain digits.
     if matches!(column_type, ColumnType::Integer { .. })
         && number.contains(['.', 'e', 'E'])
         && let Some(integer) = ExactNumber::parse(&number).and_then(|it| it.to_integer_text(0))
@@ -124,6 +128,7 @@ fn convert_time(
     if let Some(misreading) = column_type.misreading(&converted) {
         return Err(Fault::Misread(text.into(), misreading));
     }
+    // Here a spelling is a text format for dates and times, and not the locale's `Spelling`.
     if column_type.has_unknown_spelling(&converted) {
         return Err(
             "is not a date or a time in a spelling that PostgreSQL is sure to read as it \
@@ -164,7 +169,8 @@ fn unreadable_time(error: impl std::fmt::Display) -> Fault {
     Fault::Unfit(format!("cannot be read: {error}"))
 }
 
-/// Converts a value for a column that is an array, JSON or `bytea`.
+/// Converts a value for a column that is an array, JSON or `bytea`. Such a column takes a nested
+/// value as a whole, without flattening it.
 pub(super) fn convert_whole(column: &Column, value: &Datum) -> Converted<'static> {
     let text = match value {
         Datum::Null => return Ok(None),
@@ -194,6 +200,7 @@ fn is_json_document(text: &str) -> bool {
 }
 
 fn json_text(value: &Datum) -> Result<String, Fault> {
+    // `Finite` makes NaN and infinity an error, where `serde_json` would write `null`.
     let json = serde_json::to_string(&Finite(value))
         .map_err(|error| Fault::Unfit(format!("cannot be written as JSON: {error}")))?;
     // Escaped backslashes are removed first, because `\\u0000` is not the escape for NUL.
@@ -260,6 +267,7 @@ fn push_list(
                 push_list(literal, column, element_type, inner)?;
                 continue;
             }
+            // Text that its input declared to be a number is in JSON's syntax, whatever the locale.
             Datum::Text(text, TextType::Number, _) => convert(text, Locale::default())?,
             Datum::Text(text, _, locale) => convert(text, *locale)?,
             Datum::Variant(name, None) => convert(name, Locale::default())?,

@@ -2,8 +2,9 @@
 //!
 //! An element is first flattened into *fields*, which are single values. The field `inner` of a
 //! nested struct `outer` is named `outer_inner`. An item of a tuple or a list has an empty name.
-//! Each field is then mapped to a column, converted and written. For an upsert, the first fields
-//! are the key and the window.
+//! Each field is then mapped to a column, converted and written. An *upsert* sets or deletes the
+//! row of one grouping key and window. Its first fields are that key and the window's bounds, and
+//! together they are called *the key* here.
 //!
 //! Rows are appended to a *block*, a buffer of about 1 MiB whose header, the `Layout`, names the
 //! columns of all its rows. A row that the server is sure to reject goes to the sink's *rejects*
@@ -53,8 +54,9 @@ pub(super) struct RowEncoder {
     table: Arc<Table>,
     /// The SQL type of each of the table's columns.
     types: Vec<ColumnType>,
-    /// Whether the job's rows are spread over several transactions, so that no one transaction can
-    /// check all rows for different keys that the table would treat as equal.
+    /// Whether the job's rows are spread over several transactions. Two keys that differ in the
+    /// pipeline can be equal in the table, and no single transaction then sees both. So each key is
+    /// checked here instead.
     commits_repeatedly: bool,
     /// The fields of the current element.
     flat: FlatRecord,
@@ -165,6 +167,7 @@ impl RowEncoder {
     /// Fails if a list has the name of a column that holds single values. The list's items would
     /// otherwise be spread over the other columns.
     fn check_lists(&self) -> Result<()> {
+        // `lists` has the names of the element's fields that hold a list or an empty object.
         let mut names = self.flat.lists.iter();
         match names.find(|name| self.table.column_index(name).is_some()) {
             Some(name) => Err(Error::failed(format_args!(
@@ -396,6 +399,7 @@ impl RowEncoder {
     fn convert(&self, binding: Binding) -> Converted<'_> {
         let column = &self.table.columns[binding.column];
         let (text, kind) = self.flat.value(binding.field);
+        // `whole_values` has the unflattened values for array, JSON and `bytea` columns.
         if let Some(value) = entry_of(&self.flat.whole_values, binding.field) {
             return convert_whole(column, value);
         }
@@ -464,6 +468,8 @@ impl RowEncoder {
             let name = &self.table.columns[binding.column].name;
             match self.write_value(binding, binding.field < key_count, block) {
                 Ok(()) => {}
+                // `Unfit` is a value that the column cannot hold, and `Misread` one that it would
+                // change.
                 Err(Fault::Unfit(cause)) => {
                     let cause = format!("its `{name}` {cause}");
                     return Err(Error::new(ErrorKind::BadRecord, cause));

@@ -16,8 +16,9 @@ use super::values::ColumnType;
 pub(super) struct Layout {
     /// The names of the columns, in the order of the values in a line.
     pub(super) columns: Vec<String>,
-    /// The names of the columns that identify a row, sorted. If there are any, the rows are
-    /// upserts, and each line ends in `t` if it deletes its row and in `f` otherwise.
+    /// The names of the columns that identify a row, sorted. If there are any, the rows are upserts
+    /// (each sets or deletes the table's row with its key), and each line ends in `t` if it deletes
+    /// its row and in `f` otherwise.
     pub(super) keys: Vec<String>,
     /// Whether each line has the key's *spelling* before the final `t` or `f`. The spelling is the
     /// key's original text, from before its conversion to the columns' types. It is null if that

@@ -297,8 +297,9 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         name: &str,
         visitor: V,
     ) -> Result<V::Value, RecordError> {
-        // A Rust type asks for this reserved name if it wants text together with its `TextType`,
-        // and JSON numbers with all of their digits.
+        // A Rust type asks for a newtype with this reserved name if it wants text together with its
+        // `TextType`, and JSON numbers with all of their digits. The dynamically typed rows of a
+        // pipeline written in YAML do that.
         if name != DeclaredValue::SERDE_NAME || self.text.is_none() {
             return visitor.visit_newtype_struct(self);
         }

@@ -8,7 +8,9 @@
 //! `Attempt::is_durable` says whether the job has checkpoints. *Rejects* are the records that are
 //! set aside as dead letters.
 //!
-//! A *copy* of the job is another process that runs or ran the same job, such as a zombie.
+//! A *copy* of the job is another process that runs or ran the same job, such as a zombie. A marker
+//! has three numbers: the id of a `checkpoint`, the `token` (random id) of the attempt that took
+//! it, and how many of its `blocks` have been written.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -158,6 +160,8 @@ impl Destination for TableDestination {
         Ok(())
     }
 
+    /// Reads the sink's marker without locking it, and so without disturbing a running copy of the
+    /// job.
     fn peek_marker(&self, sink_id: &str) -> Result<Option<CommitMarker>> {
         let address = self.url.parse()?;
         block_on(async || {
@@ -223,8 +227,9 @@ pub(super) struct TableConnection {
 }
 
 impl TableConnection {
-    /// Tries once to write blocks in a transaction. If `rejects` is given, the rows that the server
-    /// rejects go there. Otherwise one such row fails the transaction.
+    /// Tries once to write the blocks with these numbers in a transaction, which also moves the
+    /// marker from `update.from` to `update.to` if there is an `update`. If `rejects` is given, the
+    /// rows that the server rejects go there. Otherwise one such row fails the transaction.
     async fn try_transaction(
         &self,
         client: &mut Client,
@@ -265,8 +270,9 @@ impl TableConnection {
             None => loader.load_all(get_block, numbers).await?,
             Some(rejects) => {
                 loader.load_acceptable(get_block, numbers, rejects).await?;
-                // The sinks that take the rejects block on their own servers, which is not allowed
-                // within this runtime, so the report runs on another thread.
+                // `report` writes the rejects to other sinks, which may make blocking calls to
+                // their own servers. That is not allowed within this Tokio runtime, so it runs on
+                // another thread.
                 let reported = std::thread::scope(|scope| scope.spawn(|| rejects.report()).join())
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 // `into_refusal` makes the error permanent. A retry would consider these rows
@@ -332,6 +338,7 @@ impl TableConnection {
 }
 
 impl Connection for TableConnection {
+    /// Writes the blocks with these numbers and updates the marker, all or nothing.
     fn transact(
         &mut self,
         get_block: GetBlock<'_>,
@@ -348,6 +355,8 @@ impl Connection for TableConnection {
         }
     }
 
+    /// Buffers a block until the next flush. Only at-least-once and at-most-once output, which has
+    /// no marker, is written in this way.
     fn send(&mut self, block: Vec<u8>, attempt: &Attempt) -> Result<()> {
         self.unflushed.push(block);
         if self.unflushed.iter().map(Vec::len).sum::<usize>() > MAX_UNFLUSHED_BYTES {

@@ -1,8 +1,9 @@
 //! A serde deserializer for `json` and `jsonb` values, which keeps every digit of a number.
 //!
-//! It is used when the target Rust type asks for a `DeclaredValue`, as the dynamically typed rows
-//! of a pipeline written in YAML do. A number that neither a 64-bit integer nor a float holds
-//! exactly is then passed on as text, in a `DeclaredValue::JsonNumber`.
+//! It is used when the target Rust type asks for a `DeclaredValue` (text labelled with the data
+//! type that it represents), as the dynamically typed rows of a pipeline written in YAML do. A
+//! number that neither a 64-bit integer nor a float holds exactly is then passed on as text, in a
+//! `DeclaredValue::JsonNumber`.
 
 use std::collections::BTreeMap;
 

@@ -6,7 +6,8 @@
 //!
 //! A *block* is about 1 MiB of rows in the text format of `COPY`, after a header (its `Layout`)
 //! that names the columns and any key columns. Rows without key columns are appended, and the
-//! others are upserts. *Rejects* are the records that are set aside as dead letters.
+//! others are upserts, which insert, update or delete the table's row with their key. *Rejects* are
+//! the records that are set aside as dead letters.
 //!
 //! An upsert's *spelling* (`panewise_spelling`) is its key's original text, from before its
 //! conversion to the columns' types. It is null if that text is known to be the one standard way to
@@ -127,6 +128,9 @@ impl Statements {
         let last_changes = format!(
             "(SELECT DISTINCT ON ({keys}) * FROM {CHANGES} ORDER BY {keys}, panewise_order DESC) c"
         );
+        // After its columns, each line has its spelling if the layout says so, and then
+        // `panewise_deletes`, which is true if the line deletes its row. `panewise_order` numbers
+        // the lines as they arrive.
         let spelling = if layout.has_spellings {
             "panewise_spelling, "
         } else {
@@ -154,7 +158,8 @@ pub(super) struct Loader<'a> {
     pub(super) transaction: &'a Transaction<'a>,
     pub(super) address: &'a Address,
     pub(super) table: &'a Table,
-    /// Whether the table may have rows from the job's earlier transactions.
+    /// Whether the job's rows are spread over several transactions, so that the table may have rows
+    /// from the earlier ones.
     pub(super) commits_repeatedly: bool,
 }
 

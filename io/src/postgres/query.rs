@@ -75,6 +75,7 @@ pub(super) async fn feed_rows<R: DeserializeOwned, T, S>(
         })
         .collect();
     let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
+    // This fails if a field of `R` has no column, and an unread column has nearly the same name.
     RequestedFields::by::<R>()
         .check_spelling(&names)
         .map_err(|error| error.context(input))?;
@@ -103,6 +104,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
     fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
         let query_hash = crc32fast::hash(self.sql.as_bytes());
+        // `address` is the database and a hash of the query. It must not change if a finished job
+        // is run again on its checkpoints.
         info.address = Some(format!("{} {query_hash:08x}", self.url.resource_name()));
         info
     }
@@ -132,7 +135,8 @@ impl<T: Element + DeserializeOwned> Source for PostgresQuery<T> {
     fn open(&self, is_finished: bool) -> Result<Box<dyn Reader<T, bool>>> {
         let address = self.url.parse()?;
         let sql = self.sql.clone();
-        // The argument `cannot_replay` is false, because the query can be run again.
+        // `spawn` runs the closure on its own thread. The second argument, `cannot_replay`, is
+        // false, because the query can be run again.
         async_reader::spawn(is_finished, false, async move |feeder| {
             if is_finished {
                 return Ok(());

@@ -20,8 +20,9 @@ pub(super) const NEW_SNAPSHOT_HELP: &str = "take a new snapshot: drop the slot i
 
 /// The table's schema at the time of the snapshot, which checkpoints store.
 ///
-/// A retraction must equal the insertion that it retracts, so rows from the log are decoded with
-/// this schema too.
+/// An update or a delete is emitted as a *retraction* of the old row, which must equal the element
+/// that was emitted when that row was inserted. So rows from the log are decoded with this schema
+/// too.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(unreachable_pub)]
 pub struct SnapshotSchema {
@@ -121,9 +122,9 @@ impl SnapshotSchema {
         Ok(projection)
     }
 
-    /// Updates the stored catalog from the `current` one. Fails if a selected column has been
-    /// altered. With `accepts_rewrites`, which `--allow-data-loss` sets, a rewrite of the table's
-    /// file on the server does not count as an alteration.
+    /// Updates the stored catalog entries from the `current` ones. Fails if a selected column has
+    /// been altered. With `accepts_rewrites`, which `--allow-data-loss` sets, a rewrite of the
+    /// table's file on the server does not count as an alteration.
     pub(super) fn update_catalog(
         &mut self,
         table: &Table,

@@ -71,7 +71,8 @@ impl<T> PostgresSink<T> {
 }
 
 impl<K: Serialize, V: Serialize> PostgresSink<Upsert<K, V>> {
-    /// Creates a sink that keeps one row for each key and window.
+    /// Creates a sink that keeps one row for each key and window. Each element is an `Upsert`,
+    /// which sets or deletes such a row.
     ///
     /// A row consists of the key's columns, `window_start` and `window_end` if the table has them,
     /// and the value's columns. The columns of the key and the window need a unique index.
@@ -80,6 +81,7 @@ impl<K: Serialize, V: Serialize> PostgresSink<Upsert<K, V>> {
     }
 }
 
+// This implements `Publish`, the SDK's trait for committing output, by calling the outbox.
 impl_publish_by_outbox!(PostgresSink);
 
 impl<T: Element> Sink<T> for PostgresSink<T> {
@@ -95,6 +97,7 @@ impl<T: Element> Sink<T> for PostgresSink<T> {
 
     fn writer(&self, attempt: &Attempt) -> Result<Box<dyn Writer<T>>> {
         let table = self.outbox.destination.table()?;
+        // `commits_repeatedly` says whether the job's rows are spread over several transactions.
         let mut encoder = RowEncoder::new(table, commits_repeatedly(attempt));
         let encode = self.encode;
         let encode_batch =

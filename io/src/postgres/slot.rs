@@ -2,7 +2,8 @@
 //! a replication slot.
 //!
 //! A *publication* says which tables' changes are sent. A *replication slot* makes the server keep
-//! its write-ahead log ("the log") from the position that the job has last confirmed.
+//! its write-ahead log ("the log") from the position that the job has last confirmed. To *confirm*
+//! a position is to tell the server that the job no longer needs the log before it.
 
 use panewise_sdk::{Error, Result};
 use tokio_postgres::Client;
@@ -107,6 +108,7 @@ impl Slot<'_> {
             ))
             .help("capture a table that has no generated column"));
         }
+        // A view or a partitioned table, for example, is not plain.
         if !table.is_plain {
             return Err(permanent_error(format_args!("{name} is not a plain table"))
                 .help("read each table or partition behind it, and flatten those"));

@@ -241,8 +241,8 @@ impl ColumnType {
         self.is_temporal() && !is_unambiguous(text, self.has_date())
     }
 
-    /// Returns whether the column would round or normalize an upsert's key, so that the key could
-    /// become equal to a different key.
+    /// Returns whether the column would round or normalize an upsert's key (the value that
+    /// identifies the row to update), so that the key could become equal to a different key.
     pub(super) fn alters_key(self, text: &str) -> bool {
         match self {
             Self::Boolean => !matches!(text, "true" | "false"),
@@ -277,6 +277,7 @@ impl ColumnType {
     pub(super) fn is_canonical(self, column: &Column, text: &str) -> bool {
         match self {
             Self::Boolean | Self::Integer { .. } => !self.alters_key(text),
+            // `compares_bytewise` is false where different texts can be equal, as in `citext`.
             Self::Text(_) | Self::Enum => column.compares_bytewise && !text.ends_with(' '),
             Self::Timestamp { .. } => {
                 text.ends_with("infinity")
