@@ -175,8 +175,10 @@ impl Serializer for DatumSerializer {
         name: &'static str,
         value: &T,
     ) -> DatumResult {
-        // Text passes its `TextType` and its `Locale` through serde in newtypes with reserved
-        // names, which are called markers.
+        // Serde has no place for a text's `TextType` and `Locale`, so such text is serialized as a
+        // newtype with a reserved name, called a marker. `LocalText::MARKER` wraps the text, its
+        // type and its locale. Each other marker wraps only the text, and stands for one
+        // `TextType`.
         if name == LocalText::MARKER {
             let (text, text_type, locale) = LocalText::content(value)?;
             return Ok(Datum::Text(text, text_type, locale));

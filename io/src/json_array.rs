@@ -32,10 +32,12 @@ pub type JsonArray<T> = Files<JsonArrayFormat, T>;
 pub struct JsonArrayFormat;
 
 impl<T: DeserializeOwned> Decode<T> for JsonArrayFormat {
+    /// Items need not end with a line break, so only a scan from the file's start can find them.
     const HAS_LINES: bool = false;
 
     type Decoder = Self;
 
+    /// Prepares to read one file, by making its blocks end between items and not at line breaks.
     fn begin(&self, blocks: &mut Blocks) -> Result<Self> {
         blocks.cut_between_json_items()?;
         Ok(Self)

@@ -89,6 +89,7 @@ impl<I: Iterator<Item: Element> + Send + 'static> Source for LiveIter<I> {
         info
     }
 
+    /// Returns the source's single split (the part of the input that one reader reads).
     fn splits(&self, _: SplitRequest) -> Result<Vec<()>> {
         Ok(vec![()])
     }

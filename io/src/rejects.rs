@@ -28,8 +28,9 @@ impl Rejects {
         }
     }
 
-    /// Sets a record aside, for the reason that `error` gives. If the pipeline does not read the
-    /// sink's rejects, fails at once with an error that names the record.
+    /// Sets a record aside, for the reason that `error` gives. `output` names the file, table or
+    /// topic that the record was meant for. If the pipeline does not read the sink's rejects, fails
+    /// at once with an error that names the record.
     pub(crate) fn add(
         &mut self,
         output: impl Into<String>,
@@ -60,7 +61,8 @@ impl Rejects {
     }
 
     /// Sets aside a record that a codec could not encode. Returns `error` instead if it is not a
-    /// bad-record error, or if `record` is `None`.
+    /// bad-record error, or if `record` is `None`, which means that the codec cannot format the
+    /// record as text.
     #[cfg(any(feature = "amqp", feature = "kafka", feature = "mqtt", feature = "tcp"))]
     pub(crate) fn add_unencoded(
         &mut self,

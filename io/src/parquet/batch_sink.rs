@@ -1,4 +1,7 @@
 //! The columnar Parquet sink.
+//!
+//! A Parquet file cannot be appended to. So `encode` first appends each record batch, as a *frame*,
+//! to a hidden file. A `Packer` later converts those frames to the Parquet file.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -65,8 +68,9 @@ impl<T> Files<ParquetBatchFormat<T>, T> {
     /// Text that goes into a number or time column is parsed by a [`Locale`](crate::Locale), which
     /// sets the decimal separator, the order of day and month, and the time zone. To choose a
     /// locale, store it as JSON in the Arrow field's metadata, under the key `panewise:locale`.
-    /// Empty text is null, except in a text or binary column. If a timestamp in a zone other than
-    /// UTC goes into a date column, the column gets the timestamp's date in that zone.
+    /// Empty text is null, except in a text column or a required binary column. If a timestamp in a
+    /// zone other than UTC goes into a date column, the column gets the timestamp's date in that
+    /// zone.
     pub fn schema(mut self, message: impl AsRef<str>) -> Self {
         self.format.stated = Some(FixedSchema::parse(message.as_ref()));
         self
@@ -82,6 +86,7 @@ impl<T> Files<ParquetBatchFormat<T>, T> {
 }
 
 impl<T> ParquetBatchFormat<T> {
+    /// Returns the schema that the user has set, if any, and fails if that schema is invalid.
     fn stated(&self) -> Result<Option<&FixedSchema>> {
         let stated = self.stated.as_ref().map(Result::as_ref).transpose();
         stated.map_err(|cause| {
@@ -118,6 +123,9 @@ impl<T: 'static> Encode<T> for ParquetBatchFormat<T> {
             return Ok(());
         }
         let batch = (self.to_batch)(records)?;
+        // With the user's schema, `Rounding::Usual` lets a fraction become the nearest float, and a
+        // time lose its digits below a microsecond. Otherwise no value changes, and `stored_form`
+        // only replaces equivalent Arrow types by the one that the sink writes.
         let converted = match stated {
             Some(stated) => cast_batch(&batch, &stated.arrow, Rounding::Usual),
             None => {
@@ -132,6 +140,7 @@ impl<T: 'static> Encode<T> for ParquetBatchFormat<T> {
         frames::append(&batch, bytes)
     }
 
+    /// Returns a checksum of the user's schema, with which a resumed job detects a change.
     fn schema(&self) -> Result<Option<u32>> {
         Ok(self.stated()?.map(|stated| stated.checksum))
     }
@@ -142,6 +151,8 @@ impl<T: 'static> Encode<T> for ParquetBatchFormat<T> {
             None => {
                 let empty = (self.to_batch)(&[]);
                 let fields = empty.map(|batch| stored_form(batch.schema_ref().fields()));
+                // This packer gives the file the union of the batches' columns, or `fields` if
+                // there are no rows.
                 Packer::widening(fields.unwrap_or_default())
             }
         };

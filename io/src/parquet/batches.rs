@@ -28,6 +28,7 @@ type Convert<B> = Arc<dyn Fn(ParquetBatch) -> Result<B> + Send + Sync>;
 /// | An interval | `FixedSizeBinary(12)` |
 #[must_use = "pass it to `read`"]
 pub struct ParquetBatches<B> {
+    /// The files to read.
     scan: Scan,
     /// The names of the columns to read, or `None` for all.
     columns: Option<Vec<String>>,
@@ -98,6 +99,7 @@ impl<B: Send + Sync + 'static> Source for ParquetBatches<B> {
         self.scan.resume(splits, request)
     }
 
+    /// Opens a split. `rest` is the unread part of a range of one file's row groups.
     fn open(&self, rest: RowGroups) -> Result<Box<dyn Reader<RowRef<B>, RowGroups>>> {
         let names = self.columns.as_ref();
         let split = self.scan.open(rest, |schema, _| {
@@ -150,6 +152,7 @@ impl<B: Send + Sync> Reader<RowRef<B>, RowGroups> for BatchReader<B> {
         Ok(Read::More)
     }
 
+    /// Returns the unread part of the split, for a checkpoint.
     fn rest(&self) -> RowGroups {
         self.split.rest(self.unread.len())
     }

@@ -99,6 +99,8 @@ impl ParquetFile {
 /// Reads a file's footer, and chooses the Arrow type of each column.
 fn read_metadata(bytes: &SharedFile) -> parquet::errors::Result<ArrowReaderMetadata> {
     let mut metadata = ParquetMetaDataReader::new().parse_and_finish(bytes)?;
+    // The `parquet` crate would drop an interval's months. So if the file has `INTERVAL` columns,
+    // the footer is parsed again with those columns as plain bytes.
     if let Some(schema) = types::with_raw_intervals(metadata.file_metadata().schema_descr())? {
         let mut options = ParquetMetaDataOptions::new();
         options.set_schema(Arc::new(SchemaDescriptor::new(schema)));

@@ -34,6 +34,7 @@ fn is_folder(path: &Path) -> bool {
 /// Returns the files that a file's path, a folder's path or a pattern names, in order of their
 /// names. Fails if there is none.
 pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    // Both calls list the files that match a pattern. `expand` also fails if there is none.
     let mut files = if is_folder(path) {
         stored::matches(&all_under(path))?
     } else {
@@ -48,7 +49,8 @@ pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Returns whether a source's path includes a sink's files, now or on the next run.
+/// Returns whether a source's path, which may be a folder, includes a sink's output files, either
+/// now or once those files have been written.
 pub(super) fn would_read(input: &str, output: &OutputFiles) -> bool {
     let path = Path::new(input);
     if crate::would_read(input, output) {

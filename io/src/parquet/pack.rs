@@ -80,6 +80,7 @@ pub(super) struct Packer {
 
 /// The file that is being written.
 struct Output {
+    /// The schema, if it is known in advance. Otherwise the survey finds the columns.
     fixed: Option<FixedSchema>,
     /// The union of the frames' columns, or `None` before the first frame is surveyed.
     surveyed: Option<Fields>,
@@ -159,6 +160,7 @@ impl Output {
     }
 
     fn write_frame(&mut self, frame: Frame<'_>) -> io::Result<()> {
+        // An `Old` frame was staged by Panewise 0.1.0, and does not contain its schema.
         let batches: Box<dyn Iterator<Item = _>> = match (frame, &self.fixed) {
             (Frame::Arrow(stream), _) => stream,
             (Frame::Old(bytes), Some(fixed)) => Box::new(old_frames::read(bytes, &fixed.given)?),
@@ -188,6 +190,7 @@ impl Pack for Packer {
         })
     }
 
+    /// Takes the next staged bytes, and returns the bytes of the Parquet file that are ready.
     fn push(&mut self, staged: &[u8]) -> io::Result<Vec<u8>> {
         self.frames
             .push(staged, |frame| self.output.write_frame(frame))?;

@@ -38,8 +38,9 @@ pub struct RowGroups {
     path: PathBuf,
     /// The file's size and a checksum of its last bytes, to detect that the file has changed.
     stamp: Fingerprint,
+    /// The indexes of the row groups that have not been read to their end.
     groups: Range<usize>,
-    /// How many rows of the first row group have been read.
+    /// How many rows of the first row group in `groups` have been read.
     given: u64,
 }
 
@@ -75,6 +76,8 @@ impl Scan {
 
     pub(super) fn info(&self) -> SourceInfo {
         let mut info = SourceInfo::bounded();
+        // `target` is the name by which a checkpoint tells this source from the job's other
+        // sources.
         info.target = Some(self.path.display().to_string());
         // This function lets validation check that no sink writes files that this source reads.
         info.would_read = Some(listing::would_read);
@@ -173,6 +176,7 @@ impl Scan {
         let current: BTreeSet<_> = self.splits(request)?.iter().map(file_of).collect();
         let mut stored = BTreeSet::new();
         for split in splits {
+            // `rest` is the unread part of the split, as the checkpoint stored it.
             let path = &split.rest.path;
             if !self.passes_filter(path) {
                 split.is_done = true;
@@ -283,6 +287,8 @@ impl SplitReader {
                     .read_group(groups.start, &self.file_columns, *given)
             })?),
         };
+        // `decode` turns an error or a panic of the `parquet` crate into an error that names the
+        // file.
         let batch = decode(&self.path, || decoder.next().transpose())?;
         let unread = self.group_sizes[groups.start] - *given;
         let Some(batch) = batch.filter(|batch| (1..=unread).contains(&(batch.num_rows() as u64)))

@@ -19,6 +19,7 @@ use crate::fields::RequestedFields;
 #[derive(Debug)]
 #[must_use = "pass it to `read`"]
 pub struct ParquetSource<T> {
+    /// The files to read.
     scan: Scan,
     rows: PhantomData<fn() -> T>,
 }
@@ -54,9 +55,12 @@ impl<T: Element + DeserializeOwned> Source for ParquetSource<T> {
         self.scan.resume(splits, request)
     }
 
+    /// Opens a split. `rest` is the unread part of a range of one file's row groups.
     fn open(&self, rest: RowGroups) -> Result<Box<dyn Reader<T, RowGroups>>> {
         let split = self.scan.open(rest, |schema, file_column_count| {
             let mut is_read = columns_read_by::<T>(schema)?;
+            // A tuple takes columns by position, and does not get those of the partition folders,
+            // which follow the file's own.
             if matches!(RequestedFields::by::<T>(), RequestedFields::Positions) {
                 is_read[file_column_count..].fill(false);
             }
@@ -113,6 +117,7 @@ impl<T: DeserializeOwned> Reader<T, RowGroups> for RowReader {
         Ok(Read::More)
     }
 
+    /// Returns the unread part of the split, for a checkpoint.
     fn rest(&self) -> RowGroups {
         self.split.rest(self.unread)
     }

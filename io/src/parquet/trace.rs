@@ -254,6 +254,8 @@ impl<'de> Deserializer<'de> for Probe<'_> {
     }
 
     fn deserialize_str<V: Visitor<'de>>(mut self, visitor: V) -> Result<V::Value, TraceError> {
+        // The path alone does not identify a column, because a list's elements have the list's
+        // path.
         let column_key = format!("{} {}", self.path, self.name);
         let text = self
             .trace

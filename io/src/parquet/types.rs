@@ -114,6 +114,7 @@ pub(super) fn from_arrow(schema: &Schema) -> Result<TypePtr> {
     let mut annotations = Vec::new();
     for field in schema.fields() {
         map_arrow_leaves(field, &mut |leaf| {
+            // An annotation is a logical type and a length in bytes, which is -1 if it varies.
             annotations.push(match leaf.extension_type_name() {
                 Some(UUID) => Some((LogicalType::Uuid, 16)),
                 Some(JSON) => Some((LogicalType::Json, -1)),

@@ -1,4 +1,8 @@
 //! The Parquet sink for serde types.
+//!
+//! A Parquet file cannot be appended to. So `encode` first appends the records to a hidden file, as
+//! *frames* that each hold one Arrow record batch. A `Packer` later converts those frames to the
+//! Parquet file.
 
 use std::sync::{Arc, OnceLock};
 
@@ -20,6 +24,7 @@ pub type ParquetSink<T> = Files<ParquetFormat, T>;
 /// The format of [`ParquetSink`].
 #[derive(Clone, Default)]
 pub struct ParquetFormat {
+    /// The fields that the user has made decimals with `decimal`.
     decimals: Decimals,
     /// The schema that the user has set with [`Files::schema`].
     stated: Option<String>,
@@ -85,6 +90,7 @@ impl<T: Serialize + DeserializeOwned> Encode<T> for ParquetFormat {
         frames::append(&batch, bytes)
     }
 
+    /// Returns a checksum of the schema, with which a resumed job detects a change.
     fn schema(&self) -> Result<Option<u32>> {
         Ok(Some(self.resolve_schema::<T>()?.checksum))
     }

@@ -119,8 +119,8 @@ impl Avro {
     }
 
     /// Calls [`Self::request_once`], with retries. Once the registry has supplied a schema,
-    /// transient errors are retried for up to `MAX_OUTAGE`. Before that, only a registration is
-    /// retried, a few times, so that a wrong URL is reported at once.
+    /// transient errors are retried for up to `MAX_OUTAGE` (five minutes). Before that, only a
+    /// registration is retried, a few times, so that a wrong URL is reported at once.
     fn request(&self, path: &str, body: Option<&str>) -> Result<Option<RegistryResponse>> {
         let mut back_off = BackOff::default();
         let mut retries_left = if body.is_some() {
@@ -250,6 +250,7 @@ impl Avro {
     ) -> Result<()> {
         let id = self.register(subject)?;
         let schema = self.schema_by_id(id)?;
+        // A `Datum` is any serde value held in memory.
         let value = Datum::of(value).map_err(mismatch_error)?;
         let value = write::convert(&schema, &schema.root, &value).map_err(mismatch_error)?;
         let datum = apache_avro::to_avro_datum(&schema.root, value).map_err(mismatch_error)?;

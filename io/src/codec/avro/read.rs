@@ -23,7 +23,9 @@ type VisitResult<'de, V> = Result<<V as Visitor<'de>>::Value, RecordError>;
 /// type by that type. So a value reads the same before and after its field becomes nullable.
 #[derive(Clone, Copy)]
 pub(super) struct ValueDeserializer<'a> {
+    /// The whole schema of the message, in which named types are looked up.
     parsed: &'a ParsedSchema,
+    /// The part of that schema which describes `value`.
     schema: &'a Schema,
     value: &'a Value,
 }
@@ -89,7 +91,8 @@ impl<'a> ValueDeserializer<'a> {
         Some(text)
     }
 
-    /// Returns the text and the `TextType` of a decimal, a UUID, a date or a time.
+    /// Returns the text of a decimal, a UUID, a date or a time, and the `TextType` that says which
+    /// of those it is.
     fn logical_text(&self) -> Result<Option<(String, TextType)>, RecordError> {
         if let Some((time_type, count)) = TimeType::of(self.schema).zip(self.integer()) {
             let text = time_type.format(count).ok_or_else(|| {
@@ -261,8 +264,9 @@ impl<'de> Deserializer<'de> for ValueDeserializer<'_> {
         name: &str,
         visitor: V,
     ) -> VisitResult<'de, V> {
-        // A Rust type asks for this reserved name if it wants a decimal, a UUID, a date, a time or
-        // bytes as text, together with the `TextType` that says which of those the text is.
+        // A Rust type asks for a newtype with this reserved name if it wants a decimal, a UUID, a
+        // date, a time or bytes as text, together with the `TextType` that says which of those the
+        // text is.
         if name != DeclaredValue::SERDE_NAME {
             return visitor.visit_newtype_struct(self);
         }

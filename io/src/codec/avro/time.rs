@@ -22,6 +22,7 @@ const MIDNIGHT: &str = "T00:00:00Z";
 /// One of Avro's logical types for dates and times.
 #[derive(Clone, Copy)]
 pub(super) struct TimeType {
+    /// Whether the value is a date, a time of day, an instant, or a date and time without a zone.
     pub(super) text_type: TextType,
     /// The length of the unit that the integer counts, in nanoseconds.
     unit: i128,

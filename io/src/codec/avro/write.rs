@@ -246,6 +246,8 @@ fn convert_scalar(schema: &Schema, datum: &Datum) -> Converted {
     let name = type_name(schema);
     let mismatch = || format!("cannot be written as `{name}`");
     let text = || scalar_text(datum).ok_or_else(mismatch);
+    // `number` gives the value's text with a decimal point and without thousands separators, and
+    // `exact` parses that text without rounding.
     let number = || match datum {
         Datum::Text(text, _, locale) => Ok(number_text(text, *locale)?),
         _ => text(),

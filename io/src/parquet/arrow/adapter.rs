@@ -29,6 +29,7 @@ pub(super) struct Column<'a> {
 }
 
 impl<'a> Column<'a> {
+    /// Wraps `inner` in an adapter for a column that is nested in this one.
     fn child<T>(self, field: &'a Field, inner: T) -> Adapter<'a, T> {
         let column = Self { field, ..self };
         Adapter { inner, column }
@@ -226,6 +227,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Converter<'_, V> {
     fn visit_str<E: Error>(self, text: &str) -> Result<V::Value, E> {
         let visitor = self.visitor;
         match self.wanted {
+            // `at_scale(0)` gives the number as an integer, or `None` if it is not whole.
             Wanted::Integer => match Decimal::parse(text).and_then(|number| number.at_scale(0)) {
                 Some(number) => match (number.try_into(), number.try_into()) {
                     (Ok(number), _) => visitor.visit_i64(number),

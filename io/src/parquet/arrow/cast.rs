@@ -58,6 +58,7 @@ fn rebased(offsets: &OffsetBuffer<i32>) -> (OffsetBuffer<i32>, Range<usize>) {
 }
 
 impl Caster {
+    /// Converts an array whose field is `from` to the type of the field `to`.
     fn array(
         &self,
         array: &dyn Array,
@@ -107,6 +108,7 @@ impl Caster {
         Ok(converted)
     }
 
+    /// Converts the columns of a struct array to the fields `to`, matching them by name.
     fn fields(
         &self,
         rows: &StructArray,
@@ -222,6 +224,7 @@ impl Caster {
             });
         }
         let is_valid = |row: usize| nulls.is_none_or(|nulls| nulls.is_valid(row));
+        // `scalar` returns the value in a row. A list, a map or a struct has no such function.
         let Some(scalar) = scalars(array, from).filter(|_| !to.data_type().is_nested()) else {
             return through_serde(array, from, to, is_valid);
         };
@@ -229,6 +232,8 @@ impl Caster {
             .metadata()
             .get(LOCALE_KEY)
             .map(|json| serde_json::from_str(json));
+        // A `Fitter` converts one value to a `Cell`, which is the value in the form that its column
+        // stores.
         let fitter = Fitter {
             column: to,
             locale: locale

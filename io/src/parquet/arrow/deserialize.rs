@@ -65,8 +65,8 @@ impl<'a> RowDecoder<'a> {
         Ok(Self { rows, row })
     }
 
-    /// Returns the batch with the zone of each top-level timestamp column that has one set to UTC,
-    /// the only zone that [`new`](Self::new) accepts.
+    /// Returns a copy of the batch in which each top-level timestamp column with a time zone has
+    /// the zone UTC instead. UTC is the only zone that [`new`](Self::new) accepts.
     pub fn in_utc(batch: &RecordBatch) -> Result<RecordBatch> {
         let (schema, mut columns, _) = batch.clone().into_parts();
         if columns.is_empty() {
@@ -91,6 +91,8 @@ impl<'a> RowDecoder<'a> {
 
     /// Reads the row with this index.
     pub fn decode<T: DeserializeOwned>(&self, index: usize) -> Result<T, RowError> {
+        // `Adapter` converts each value to the form that its Rust field asks for. After an error,
+        // `error_path` has the names that lead to the column, innermost first.
         let error_path = RefCell::default();
         let column = Column {
             field: &self.row,

@@ -171,8 +171,9 @@ impl Fitter<'_> {
     }
 
     /// Converts a value to a float of type `F`. A whole number that is given as an integer, a
-    /// decimal or text may be an identifier, so it is an error if the float would not identify it,
-    /// even where fractions may be rounded. Numbers of more than 38 digits are not checked.
+    /// decimal or text may be an identifier, so it is an error if the float neither equals that
+    /// number nor prints as it, even where fractions may be rounded. Numbers of more than 38 digits
+    /// are not checked.
     fn float<F: FromStr + LowerExp + Serialize + Into<f64> + Copy>(
         &self,
         value: Scalar<'_>,
@@ -250,6 +251,8 @@ impl Fitter<'_> {
 
     /// Returns the days since the Unix epoch. A number is taken as that count.
     fn date(&self, value: Scalar<'_>) -> Result<i128, Cause> {
+        // `is_ambiguous` says that the day depends on a time zone that has not been chosen. Such a
+        // time is accepted only if it is midnight in UTC.
         let (nanos, is_ambiguous) = match value {
             Scalar::Date(days) => return Ok(days.into()),
             Scalar::Number(_) => return self.digits(value, 0),
@@ -311,6 +314,8 @@ impl Fitter<'_> {
         self.in_units(nanos, unit)
     }
 
+    /// Converts nanoseconds to a count of `unit`. Fails if that needs more rounding than is
+    /// allowed.
     fn in_units(&self, nanos: i128, unit: TimeUnit) -> Result<i128, Cause> {
         let lost = nanos.rem_euclid(nanos_per(unit));
         if lost >= 1000 || (lost > 0 && self.rounding == Rounding::Never) {
@@ -324,9 +329,10 @@ impl Fitter<'_> {
 /// are equally near to the float, the standard library prints the greater and `serde_json` prints
 /// the one with an even last digit, so both are accepted.
 fn is_shortest_text(number: Decimal, float: impl LowerExp + Serialize + Copy) -> bool {
-    let spells = |shortest: Option<Decimal>| shortest.is_some_and(|text| text.equals(number));
-    spells(Decimal::of_float(float))
-        || serde_json::to_string(&float).is_ok_and(|text| spells(Decimal::parse(&text)))
+    let equals_number =
+        |shortest: Option<Decimal>| shortest.is_some_and(|text| text.equals(number));
+    equals_number(Decimal::of_float(float))
+        || serde_json::to_string(&float).is_ok_and(|text| equals_number(Decimal::parse(&text)))
 }
 
 /// Returns a number if the integer type `I` can hold it.

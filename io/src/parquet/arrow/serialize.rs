@@ -130,6 +130,8 @@ fn fit_scalar(value: &Value, column: &Field) -> Result<Value, Misfit> {
         Value::Bytes(ref bytes) => Scalar::Bytes(bytes),
         _ => return Err(wrong_shape(column)),
     };
+    // `Rounding::Usual` lets a fraction become the nearest float, and a time lose its digits below
+    // a microsecond. The result is a `Cell`: the value in the form that its column stores.
     let fitter = Fitter {
         column,
         locale: Locale::default(),

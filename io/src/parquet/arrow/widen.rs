@@ -84,6 +84,8 @@ pub(in crate::parquet) fn widen(earlier: &Fields, later: &Fields) -> Result<Fiel
     Ok(fields.into())
 }
 
+/// Returns a field whose type holds the values of both fields, or a `Misfit` that says why there is
+/// none.
 fn widen_field(one: &Field, other: &Field) -> Result<Field, Misfit> {
     let data_type = match (one.data_type(), other.data_type()) {
         _ if one == other => return Ok(one.clone()),
