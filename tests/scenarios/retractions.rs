@@ -201,7 +201,7 @@ fn a_retraction_that_matches_nothing_is_an_error() {
     );
     insta::assert_snapshot!(with_multiset, @r"
     step `second/combine` (HERE): a retraction matches no value in its key and window
-      help: every closure between a retracting step and this one must be deterministic, so that a retraction becomes what its original did; look for clocks, random numbers, counters and HashSet order. A `Change::Retract` must follow an equal insertion in the same window
+      help: every closure between a retracting step and this one must be deterministic, so that a retraction maps to the same value as the element that it cancels; look for clocks, random numbers, counters and HashSet order. A `Change::Retract` must follow an equal insertion in the same window
     ");
 }
 

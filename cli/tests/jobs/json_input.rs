@@ -135,3 +135,25 @@ fn a_selected_object_has_its_csv_columns_even_if_some_rows_lack_it() {
         ["who_name,who_home_city,a", ",,1", ",,2", "x,y,3"]
     );
 }
+
+#[test]
+fn the_csv_columns_of_an_object_do_not_depend_on_the_first_batch() {
+    let content =
+        "{\"a\":1,\"user\":null}\n".repeat(5000) + "{\"a\":2,\"user\":{\"name\":\"x\"}}\n";
+    let options = "mode: stream";
+    let rows = job_over("jsonl", &content, options, &["- select: {who: user, a}"]).run();
+    assert_eq!([&rows[0], &rows[5001]], ["who_name,a", "x,2"]);
+    let steps = ["- select: {who: user, a}", "- filter: a > 2"];
+    assert_eq!(
+        job_over("jsonl", &content, "", &steps).run(),
+        ["who_name,a"]
+    );
+}
+
+#[test]
+fn a_parsed_object_keeps_its_place_among_the_csv_columns() {
+    let content = r#"{"a":1,"user":{"name":"x"},"text":"{\"n\":2}"}"#;
+    let select = "- select: {who: user, p: parseJson(text), a}";
+    let rows = job_over("jsonl", content, "", &[select]).run();
+    assert_eq!(rows, ["who_name,p_n,a", "x,2,1"]);
+}

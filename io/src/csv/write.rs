@@ -133,6 +133,10 @@ impl CsvFormat {
     /// if no record has been encoded yet.
     #[doc(hidden)]
     pub fn has_columns(&self, names: &[&str]) -> bool {
+        let leading = self.leading_columns.iter().map(String::as_str);
+        if self.columns.get().is_none() && !names.starts_with(&Vec::from_iter(leading)) {
+            return false;
+        }
         let owned = || names.iter().map(|&name| name.into()).collect();
         self.columns.get_or_init(|| self.column_order(owned())) == names
     }
@@ -241,6 +245,7 @@ impl<T: Serialize> Encode<T> for CsvFormat {
 
     fn header(&self) -> Result<Vec<u8>> {
         let named = self.columns.get().or(self.expected.as_ref());
+        let named = named.or(Some(&self.leading_columns));
         let named =
             named.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty()));
         let mut bytes = Vec::new();

@@ -2,9 +2,10 @@
 //! table's changes as a stream.
 //!
 //! The URL is `postgres://user:password@host:5432/database`. If the URL has no password,
-//! `PGPASSWORD` is used. TLS is on, and the server's certificate and name are verified, unless the
-//! host is loopback or the URL has `sslmode=disable`. The other options are `sslrootcert`,
-//! `sslcert` and `sslkey`. A table is named as in SQL: `scores`, `games.scores` or `"Scores"`.
+//! `PGPASSWORD` is used. By default TLS is on, and the server's certificate and name are verified.
+//! `sslmode=verify-ca` skips the name, and `sslmode=disable` turns TLS off, which is the default for
+//! loopback without `sslrootcert`. The other options are `sslrootcert`, `sslcert` and `sslkey`. A
+//! table is named as in SQL: `scores`, `games.scores` or `"Scores"`.
 //!
 //! ```no_run
 //! use panewise::io::postgres::{PostgresChanges, PostgresSink};

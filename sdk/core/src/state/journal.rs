@@ -226,9 +226,9 @@ impl<K> Journal<K> {
         self.is_stale = true;
     }
 
-    /// Forgets all changes and slots, and makes the next snapshot write every key instead. Call
-    /// this only for a table without cold keys, because that snapshot would take too long if it had
-    /// to read them from disk.
+    /// Forgets all changes and slots, and makes the next snapshot write every key instead. That
+    /// snapshot is slow if it must read cold keys from disk, so only a restore that has dropped
+    /// fields calls this for a table with cold keys.
     pub(super) fn start_over(&mut self) {
         *self = Self {
             starts_over: true,

@@ -8,6 +8,8 @@
 
 use std::collections::HashSet;
 
+use arrow_schema::{DataType, FieldRef};
+
 use super::{FieldUsage, KnownField, Origin, OtherFields, RowSchema};
 use crate::value::Value;
 use crate::value::row::Row;
@@ -27,8 +29,7 @@ impl RowSchema {
         };
         match &self.others {
             // The schema is closed.
-            OtherFields::None => self.add_known_columns("", &mut columns),
-            // The rows keep all the fields of their source.
+            OtherFields::None => self.add_known_columns("", self.has_known_shapes(), &mut columns),
             OtherFields::Any(source) => columns.names = self.sampled_columns(source),
             // The rows come from a `flatten` of several inputs, whose columns are not worked out.
             OtherFields::CommonTo(_) => {}
@@ -36,13 +37,25 @@ impl RowSchema {
         columns
     }
 
+    /// Returns whether the job or a sample shows, for each field, whether it has nested fields. If
+    /// not, the columns can only be taken from the first row that is written.
+    fn has_known_shapes(&self) -> bool {
+        self.known.iter().all(|KnownField { nested, .. }| {
+            if nested.is_closed() {
+                return nested.has_known_shapes();
+            }
+            let is_flat = |field: &FieldRef| !matches!(field.data_type(), DataType::Struct(_));
+            nested.origin.is_some() || nested.value_type.as_ref().is_some_and(is_flat)
+        })
+    }
+
     /// Adds the columns of the known fields, each with `prefix` before its name.
-    fn add_known_columns(&self, prefix: &str, columns: &mut CsvColumns) {
+    fn add_known_columns(&self, prefix: &str, uses_sample: bool, columns: &mut CsvColumns) {
         for KnownField { name, nested } in &self.known {
             let name = format!("{prefix}{name}");
             if nested.is_closed() {
-                nested.add_known_columns(&format!("{name}_"), columns);
-            } else if let Some(names) = nested.sampled_nested_columns(&name) {
+                nested.add_known_columns(&format!("{name}_"), uses_sample, columns);
+            } else if uses_sample && let Some(names) = nested.sampled_nested_columns(&name) {
                 columns.names.extend(names);
                 columns.is_sampled = true;
             } else {

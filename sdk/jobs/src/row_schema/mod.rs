@@ -21,7 +21,7 @@ use arrow_schema::{DataType, Field, FieldRef};
 use panewise::Result;
 
 use crate::errors::{invalid_job, unknown_name};
-use crate::field_types::{SourceTypes, common_type, typed};
+use crate::field_types::{SourceTypes, common_type, member_type, typed};
 use crate::value::row::Row;
 pub(crate) use padding::NullPadding;
 
@@ -176,6 +176,10 @@ impl RowSchema {
         match (self.nested(name), &self.others) {
             (Some(nested), _) => nested.type_at(rest),
             (None, OtherFields::None) => None,
+            (None, OtherFields::Any(_)) if self.value_type.is_some() => {
+                let field = member_type(self.value_type.clone()?, Some(name))?;
+                Self::of_type(Some(field)).type_at(rest)
+            }
             (None, OtherFields::Any(usage)) => {
                 let field = usage.types.borrow().of(name)?;
                 Self::of_type(Some(field)).type_at(rest)

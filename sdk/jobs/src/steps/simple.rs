@@ -152,7 +152,8 @@ impl Transform for Explode {
         let window_zone = rows.window_zone;
         let mut schema = rows.schema.clone();
         let item = list.value_type(&rows.schema).and_then(item_type);
-        schema.try_add(name, RowSchema::of_type(item))?;
+        // The type may come from the input's first rows, so later items may have further fields.
+        schema.add(name, RowSchema::default().with_type(item));
 
         let name = name.to_owned();
         let list = list.clone();

@@ -400,3 +400,19 @@ fn a_map_is_one_csv_column_of_json() {
         "{\"a\":1}\n{\"b\":2}\nNone"
     );
 }
+
+#[test]
+fn the_items_of_a_list_may_have_fields_that_the_first_rows_lack() {
+    let content = "{\"id\":1,\"items\":[{\"n\":1}]}\n".repeat(30_000)
+        + "{\"id\":2,\"items\":[{\"n\":1,\"off\":5}]}\n";
+    let steps = [
+        "read: {type: jsonl, path: in.jsonl}",
+        "explode: {item: items}",
+        "filter: has(item.off)",
+        "select: {id, off: item.off}",
+    ];
+    assert_eq!(
+        types_and_rows(&folder_with("in.jsonl", &content), &steps),
+        ["BIGINT | BIGINT", "2 | 5"]
+    );
+}

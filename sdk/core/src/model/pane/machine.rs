@@ -548,7 +548,7 @@ fn in_window(error: Error, window: Interval) -> Error {
 pub(crate) fn unmatched_retraction() -> Error {
     Error::failed("a retraction matches no value in its key and window").help(
         "every closure between a retracting step and this one must be deterministic, so that a \
-         retraction becomes what its original did; look for clocks, random numbers, counters and \
-         HashSet order. A `Change::Retract` must follow an equal insertion in the same window",
+         retraction maps to the same value as the element that it cancels; look for clocks, random \
+         numbers, counters and HashSet order. A `Change::Retract` must follow an equal insertion in the same window",
     )
 }
