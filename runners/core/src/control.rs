@@ -7,8 +7,8 @@
 //!
 //! A *task* is one running instance of a stage (a chain of steps between two shuffles). An
 //! *attempt* is one run of the job, from a start or a restore until the job ends or fails. The
-//! *coordinator* is the thread that calls `wait`. In a local job, that thread takes the
-//! checkpoints.
+//! *coordinator*, or *driver*, is the thread that calls `wait`. In a local job, that thread takes
+//! the checkpoints.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -23,7 +23,7 @@ use crate::status::{JobStatus, SharedStatus};
 use crate::sync::lock;
 
 /// The requests that a job has been given, and its status. Clones share the requests and the
-/// status. A runner obeys the requests and sets the status.
+/// status. The runner that executes the job obeys the requests and sets the status.
 #[derive(Clone, Default)]
 pub struct ControlHandle(Arc<ControlState>);
 
@@ -69,8 +69,8 @@ impl ControlHandle {
     }
 
     /// Waits until the job has restored its state and is ready for input. The restored state
-    /// includes the job's live views (the tables that the application queries). Returns an error if
-    /// the job has failed.
+    /// includes the job's live views, which are in-memory tables of current results that the
+    /// application queries while the job runs. Returns an error if the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let status = self.0.status.clone();
         async move {

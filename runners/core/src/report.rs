@@ -36,12 +36,13 @@ pub struct Report {
     pub notices: Vec<String>,
     /// The user's own metrics, by name.
     pub metrics: BTreeMap<String, Reading>,
-    /// On a cluster, how long it took from submitting until the workers were told to start.
+    /// On a cluster, how long it took from submitting until the worker processes were told to
+    /// start.
     pub start_up: Duration,
     /// The job's own findings about what delays its output or drops its input, at most a second
     /// old. Findings that are problems come before those that only inform.
     pub findings: Vec<Finding>,
-    /// The address at which `--ui` listens.
+    /// The address of the job's web page, which `--ui` serves.
     pub page: Option<SocketAddr>,
     /// The URL that opens the web page. Keep the URL secret: it contains the page's access token,
     /// unless the token is from `PANEWISE_UI_TOKEN`.
@@ -63,8 +64,8 @@ pub struct StepReport {
     pub late: u64,
     /// Elements dropped as too late, once for each of their windows that had expired.
     pub dropped: u64,
-    /// Elements more than the allowed lateness behind the watermark that were kept in a session,
-    /// although they may have belonged to a session that had expired.
+    /// Elements more than the allowed lateness behind the watermark that were kept in a session
+    /// window, although they may have belonged to a session that had expired.
     pub stragglers: u64,
     /// Records that a source or a sink sent to its rejects.
     pub rejected: u64,
@@ -96,6 +97,7 @@ impl Report {
             page: totals.page,
             page_url: totals.page_url.clone(),
         };
+        // `remote` has the metrics that a cluster's workers have reported.
         report.metrics.extend(totals.remote.metrics.clone());
         let takes_only_rejects = takes_only_rejects(&plan.graph);
         for (index, step) in plan.graph.steps().iter().enumerate() {
@@ -112,6 +114,7 @@ impl Report {
             if matches!(step.body, StepBody::Source(_)) {
                 report.read += emitted + rejected;
             }
+            // A sink that `discards` its elements writes nothing.
             if step.sink().is_some_and(|sink| !sink.discards) && !takes_only_rejects[index] {
                 report.written += received.saturating_sub(rejected);
             }

@@ -4,7 +4,8 @@
 //! The *matched state* is a checkpoint's state after it has been assigned to the pipeline's steps.
 //! `items` is a step's list state, and keyed state is stored as a *log* of changes. `floors` are
 //! the times up to which windows have expired. A *stage* is a chain of steps between two shuffles,
-//! like an operator chain in Flink. A *manifest* is the file that describes one checkpoint.
+//! like an operator chain in Flink. A *manifest* is the file that describes one checkpoint. A
+//! *grouping* is a step that groups by key and window.
 
 use panewise_sdk::checkpoint::{Attempt, KeyGroups, Replay, RestoredState};
 use panewise_sdk::graph::{Step, StepBody};
@@ -35,8 +36,9 @@ fn state_mismatch(error: Error, step: &Step) -> Error {
 }
 
 /// Lets each source update its stored positions against its current input, and checks that the
-/// sinks can continue from a checkpoint. Nothing outside the process is changed, since another copy
-/// of the job may still be running.
+/// sinks can continue from a checkpoint. `is_committed` says whether the checkpoint's output has
+/// been published. Nothing outside the process is changed, since another copy of the job may still
+/// be running.
 pub fn check_checkpoint(
     sinks: &Sinks<'_>,
     manifest: &Manifest,
@@ -44,13 +46,13 @@ pub fn check_checkpoint(
     steps: &mut [StepState],
 ) -> Result<()> {
     update_sources(sinks.plan, steps)?;
-    let is_last = manifest.phase.is_last();
-    if is_last && is_committed {
+    let has_job_finished = manifest.phase.is_last();
+    if has_job_finished && is_committed {
         finished::check_unchanged(manifest, &sinks.plan.graph)?;
     } else {
-        sinks.check_staged_output(steps, is_last)?;
+        sinks.check_staged_output(steps, has_job_finished)?;
     }
-    if is_committed || !is_last {
+    if is_committed || !has_job_finished {
         sinks.check_committed_output(manifest, steps)?;
     }
     Ok(())
@@ -85,6 +87,8 @@ pub fn restore_stage(
     attempt: &Attempt,
     replay: LogReader<'_>,
 ) -> Result<()> {
+    // The revision is the version of the rules by which steps derive keys and stored values. A
+    // restored job keeps the rules that it first started with.
     plan.graph.state_revision().set(matched.revision);
     let stage_plan = &plan.stages[stage];
     let steps = plan.graph.steps();
@@ -117,6 +121,8 @@ pub fn restore_stage(
             floors: &state.floors,
             groups: KeyGroups::of_instance(index, stage_plan.instances),
             replay: &|groups, visit| {
+                // With `--keep-state`, the user accepts that stored fields which the state's type
+                // no longer has are dropped.
                 let is_kept_by_flag = matched.kept_by_flag.contains(&steps[node.step].label.name);
                 replay(state, groups, &mut |record| {
                     visit(if is_kept_by_flag {
@@ -131,9 +137,10 @@ pub fn restore_stage(
             .restore(position, &saved)
             .map_err(|error| explain_error(error, node.step))?;
     }
-    // A grouping that retracts its panes stores a few of them as samples. The first instance runs
-    // the samples through the current closures, to check that later groupings would get the same
-    // elements as before. Otherwise a retraction would not cancel its pane.
+    // A grouping that retracts its panes (cancels each pane before replacing it) stores a few of
+    // the panes as samples. The first instance runs the samples through the current closures, to
+    // check that later groupings would get the same elements as before. Otherwise a retraction
+    // would not cancel its pane.
     let root = stage_plan.nodes[0].step;
     let needs_same_input = |step: usize| {
         matched.steps[step].holds_state() && !matched.kept_by_flag.contains(&steps[step].label.name)

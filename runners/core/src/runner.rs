@@ -2,7 +2,8 @@
 //!
 //! A *stage* is the steps between two shuffles, fused like an operator chain in Flink. A *task* is
 //! one running instance of a stage. An *attempt* is one run of the job, from a start or a restore
-//! until the job ends or fails.
+//! until the job ends or fails. A *plan* is a validated pipeline, divided into stages. A *batch* is
+//! a group of elements that moves between steps as a unit, like a Beam bundle.
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -93,7 +94,8 @@ pub trait Runner: Send + Sync {
     }
 
     /// Returns how operators should form batches under this runner, and whether they check the
-    /// user's keys, values and combiners as they run.
+    /// user's keys, values and combiners as they run (`checked`). `linger` is how long a source
+    /// waits for a batch to fill. `repeatable` keeps random seeds from affecting the order of work.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         Tuning {
             batch_size: options.batch_size,
@@ -173,7 +175,9 @@ impl PlannedJob {
             .parallelism
             .unwrap_or_else(|| runner.default_parallelism());
         // On a cluster, the sources are asked for their splits later, in one of the cluster's
-        // processes, since the inputs may be unreachable from the submitting program.
+        // processes, since the inputs may be unreachable from the submitting program. `readers` has
+        // the number of instances of each source, and passing even an empty map keeps `Plan::new`
+        // from asking.
         let unknown_readers = BTreeMap::new();
         let readers = placement.is_cluster().then_some(&unknown_readers);
         let plan = Plan::new(
@@ -194,9 +198,10 @@ impl PlannedJob {
 pub struct JobContext {
     /// What to run. The runner publishes the job's counts to the plan's metrics.
     pub plan: Arc<Plan>,
-    /// The job's status, and the requests to stop the job, drain it or take a savepoint.
+    /// The job's status, and the requests to stop the job, to drain it (fire every window and
+    /// finish for good) or to take a savepoint.
     pub control: ControlHandle,
-    /// The function that shows a notice to whoever operates the job.
+    /// The function that shows a log message to whoever operates the job.
     pub notify: Notifier,
     /// For a cluster runner: the bytes that tell each worker process which of the program's jobs to
     /// run. See [`worker_process`](crate::worker_process).
@@ -284,6 +289,7 @@ pub struct Execution {
     plan: Arc<Plan>,
     /// The instances of each stage, restored already.
     stages: Vec<Vec<Stage>>,
+    /// The state through which the tasks get barriers, and report snapshots and errors.
     signals: Arc<JobSignals>,
     clock: Clock,
     /// The number of batches that each source reads in a round (see `in_rounds_of`), or 0 if the

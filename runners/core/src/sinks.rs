@@ -7,7 +7,12 @@
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails.
 //! *Rejects* are dead letters: records that a source cannot decode or a sink cannot write.
-//! `Plan::promises` gives the delivery guarantee of each sink.
+//! `Plan::promises` gives the delivery guarantee of each sink. Its `target_guarantee` is the
+//! guarantee that the sink tries to give, and `guarantee` is the one that the sink really gives.
+//!
+//! A *manifest* describes one checkpoint. A sink's state there consists of `receipts`, which
+//! describe the staged output to commit, and `items`, its list state. `is_last` says that the job
+//! finishes for good with the checkpoint. `Error::refused` makes a validation error.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -92,6 +97,8 @@ impl Sinks<'_> {
         let StepBody::Sink(_, sink) = &step.body else {
             return Ok(());
         };
+        // `remote` is set only on a cluster, and `Reach::Anywhere` marks a sink that any process
+        // can write.
         if self.attempt.remote.is_some()
             && step
                 .sink()
@@ -101,6 +108,7 @@ impl Sinks<'_> {
         }
         let mut attempt =
             rejects::attempt_for_step(&self.plan.graph, index, self.plan.tuning, self.attempt);
+        // Wrap the function that writes the sink's rejects, so that they are counted too.
         if let Some(write_rejects) = attempt.rejects.take() {
             let counters = self.plan.metrics.lock().commit_counters(index);
             attempt.rejects = Some(Arc::new(move |rejects| {
@@ -156,6 +164,8 @@ impl Sinks<'_> {
             .zip(identity::step_identities(&self.plan.graph))
             .enumerate()
         {
+            // `settings_hash` covers where the sink writes. A sink that now writes elsewhere, or
+            // that has written nothing yet, is not checked.
             let is_same_output = state
                 .identity
                 .as_ref()
@@ -166,6 +176,7 @@ impl Sinks<'_> {
             }
             self.call(index, state, manifest.phase.is_last(), |sink, epoch| {
                 let Some(cause) = sink.vanished(epoch, manifest.time) else { return Ok(()) };
+                // `report_loss` fails unless `--allow-data-loss` is given.
                 self.attempt.report_loss(cause).map_err(|error| {
                     error.into_refusal("output_missing").help(
                         "put it back, or start again with a new --checkpoint-dir; if it has been taken on purpose, run the job once \
@@ -234,6 +245,7 @@ pub fn check_not_behind(plan: &Plan, manifest: &Manifest, published: &[u64]) -> 
         {
             continue;
         }
+        // `taken` is the checkpoint at which the state was captured, or 0 if there is no state.
         let cause = match manifest.taken {
             0 => "it has output from an earlier run, and the job is starting from nothing, so it would repeat that".into(),
             taken => format!("it has published the output of checkpoint {published}, and the job would go back to {taken} and repeat that"),

@@ -1,4 +1,5 @@
-//! How a program learns that a cluster has started it as a worker, and for which of its jobs.
+//! How a program learns that a cluster has started it as a worker (a process that runs a part of a
+//! job), and for which of the program's jobs.
 //!
 //! Closures cannot be serialized, so each worker runs the program's `main` again until it reaches
 //! the job. The *host*, which is the cluster's process that starts the worker, writes the job's
@@ -35,6 +36,7 @@ struct WorkerManifest {
     ordinal: u64,
     /// A hash of the pipeline's steps.
     fingerprint: u64,
+    /// The bytes that the submitting program passes to its workers, which may be none.
     payload: Encoded,
 }
 
@@ -70,7 +72,7 @@ fn parent_id() -> Option<u32> {
 ///
 /// Each worker runs `main` from its start until the job's `run`, which does not return there.
 /// `panewise::main` keeps workers from repeating setup that should happen only once. A program that
-/// cannot use `panewise::main` calls this function instead.
+/// cannot use `panewise::main` calls this function to learn whether it is a worker.
 pub fn worker_payload() -> Option<&'static [u8]> {
     MANIFEST.as_ref().map(|manifest| &*manifest.payload.0)
 }
@@ -115,7 +117,8 @@ pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
     if !plan.placement().is_cluster() {
         // While a worker runs `main` again, it must not repeat the output of a local job. A local
         // job that only collects results in memory is run again, since the pipeline of the worker's
-        // own job may depend on those results.
+        // own job may depend on those results. A local job with checkpoints (`is_durable`) is
+        // skipped too.
         let mut sinks = plan.graph.steps().iter().filter_map(Step::sink);
         let writes = sinks
             .any(|sink| !sink.discards && matches!(sink.reach, Reach::Anywhere | Reach::Console));
@@ -135,6 +138,8 @@ pub(crate) fn role_in(plan: &Plan) -> Result<Role> {
         });
     }
     let workers = &plan.options.workers;
+    // Workers that get arguments or a payload of their own must reach this job before any other
+    // cluster job.
     let is_workers_first_job = workers.arguments.is_some() || workers.payload.is_some();
     let manifest = WorkerManifest {
         ordinal: if is_workers_first_job { 0 } else { ordinal },

@@ -70,6 +70,7 @@ impl Storage for Bucket {
     }
 
     fn get(&self, folder_name: &str, name: &str) -> io::Result<Vec<u8>> {
+        // `run` blocks this thread until the future has completed.
         run(async || self.download(&self.path(folder_name, name)).await)
     }
 

@@ -2,7 +2,8 @@
 //! accepted only if its pipeline is unchanged, and it then has nothing left to do.
 //!
 //! A *manifest* describes one checkpoint, and a finished job's manifest has a *definition* (a hash)
-//! of each step. `Error::refused` makes a validation error with the given code.
+//! of each step. A *grouping* is a step that groups by key and window. `Error::refused` makes a
+//! validation error with the given code.
 
 use panewise_sdk::graph::{Graph, Step};
 use panewise_sdk::source::SourceInfo;
@@ -19,6 +20,8 @@ const NEW_CHECKPOINT_DIR_HELP: &str = "to run it from the start, give it a new -
 /// pipeline written in YAML) has a `description`, which is a hash of its text. Rust closures cannot
 /// be compared, so any other step uses the hash of the executable instead.
 pub(crate) fn definition(step: &Step) -> u64 {
+    // `address` is where a source or a sink connects on a server, and `target` is the path or URL
+    // that a sink overwrites. `strategy` is the windowing strategy.
     let input = step.source().map(|source| &source.address);
     let output = step.sink().map(|sink| [&sink.target, &sink.address]);
     let strategy = step.grouping.as_ref().map(|_| &step.input.strategy);
@@ -54,6 +57,7 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
         .values()
         .any(|state| state.definition.is_some());
     for (step, identity) in graph.steps().iter().zip(identity::step_identities(graph)) {
+        // A step that `takes_rejects` is downstream of a sink's dead-letter output.
         if is_added_by_planner(&step.label.name)
             || step.takes_rejects
             || (!has_definitions && identity.is_none())
@@ -96,7 +100,7 @@ pub(crate) fn check_unchanged(manifest: &Manifest, graph: &Graph) -> Result<()> 
 }
 
 /// Rejects a finished job that has a source for which `is_live` returns true, since nothing would
-/// read that source.
+/// read that source. `is_live` selects the sources whose input would then be lost.
 pub fn check_live_input(graph: &Graph, is_live: fn(&SourceInfo) -> bool) -> Result<()> {
     let Some(step) = graph
         .steps()

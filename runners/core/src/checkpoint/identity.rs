@@ -54,7 +54,7 @@ struct StateDescription<'a> {
     kind: &'static str,
     /// The name and value of each setting. The order is hashed.
     settings: Vec<(&'static str, String)>,
-    /// What a source reads, or what a sink writes to.
+    /// The name of what a source reads or a sink writes to, such as a file's path.
     target: Option<&'a String>,
 }
 
@@ -69,6 +69,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
     if let Some(source) = step.source() {
         let mut settings = vec![input];
         if !source.bounded {
+            // Processing time is either the wall clock, or times that are recorded in the input.
             let clock = if source.clock == Clock::Wall {
                 "the machine's"
             } else {
@@ -82,6 +83,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
             target: source.target.as_ref(),
         });
     }
+    // An `Immediate` sink's output is visible as soon as it is written, so the sink has no state.
     if let Some(sink) = step.sink()
         && sink.delivery != Delivery::Immediate
     {
@@ -98,6 +100,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
             target: sink.target.as_ref(),
         });
     }
+    // `step.state` describes any step with state other than a source, a sink or a grouping.
     if let Some(state) = &step.state {
         let mut settings = state.settings.to_vec();
         if state.has_windows {
@@ -113,6 +116,7 @@ fn describe(step: &Step) -> Option<StateDescription<'_>> {
         });
     }
     let grouping = step.grouping.as_ref()?;
+    // `strategy` is the windowing strategy. Its `timestamp` is the rule for a pane's event time.
     let strategy = &step.input.strategy;
     let merging = if step.input.merges() { "on" } else { "off" };
     let input_mode = if step.input.has_retractions() {

@@ -1,8 +1,8 @@
 //! Reads checkpoints without the program that wrote them, and without disturbing a running job.
 //!
 //! A *manifest* is the file that describes one checkpoint. A step's keyed state is stored as a log
-//! of changes, and `pieces` lists the *segments* of that log. `items` is a step's list state, and
-//! `receipts` describe the output that a sink has staged.
+//! of changes, and `pieces` lists the files of that log, which are called *segments*. `items` is a
+//! step's list state, and `receipts` describe the output that a sink has staged.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,8 +39,9 @@ pub struct CheckpointSummary {
     /// When the checkpoint was written, if its manifest can be read.
     pub time: Option<Timestamp>,
     /// One of `running`, `draining`, `drained`, `completed`, `savepoint`, `unreadable` or `start`.
-    /// A run that resumes first writes a copy of the restored checkpoint under a new number, and
-    /// that copy has the status `start`.
+    /// A job is `drained` if it was told to stop reading and fire every window, and `completed` if
+    /// its inputs ended. A run that resumes first writes a copy of the restored checkpoint under a
+    /// new number, and that copy has the status `start`.
     pub status: &'static str,
     /// A message for each of the checkpoint's files that is damaged. Every checksum has been
     /// verified.
@@ -55,7 +56,8 @@ pub struct CheckpointSummary {
 pub struct StepSummary {
     /// The step's name.
     pub name: String,
-    /// The kind of step, such as `source`, `grouping`, `keyed` or `sink`.
+    /// The kind of step, such as `source`, `grouping` (by key and window), `keyed` (any other step
+    /// with state for each key) or `sink`.
     pub kind: String,
     /// The step's settings, such as its window, that must be unchanged for a restore to succeed.
     pub settings: BTreeMap<String, String>,
@@ -73,6 +75,7 @@ pub struct StepSummary {
 
 /// Summarizes one step of checkpoint `id`, or returns `None` if the step can have no state.
 fn summarize(id: u64, name: &str, step: &StepState) -> Option<Result<StepSummary>> {
+    // Only a step that can have state has an `identity`, which is its kind and its settings.
     let identity = step.identity.as_ref()?;
     let items = [&step.items[..], &step.receipts].concat();
     let item_bytes: u64 = items.iter().map(|item| item.0.len() as u64).sum();
@@ -117,6 +120,7 @@ fn status(manifest: &Manifest) -> &'static str {
         _ if manifest.is_savepoint => "savepoint",
         Phase::Completed => "completed",
         Phase::Drained => "drained",
+        // `taken` is the checkpoint at which the state was captured, so this manifest is a copy.
         _ if manifest.taken != manifest.id => "start",
         Phase::Draining => "draining",
         Phase::Running => "running",
@@ -151,6 +155,8 @@ impl Inspector {
             .filter(|&id| self.only.is_none_or(|only| only == id))
             .collect();
         if ids.is_empty() {
+            // These checks give a more exact error if the store holds a cluster's checkpoints, or
+            // state files whose manifests are lost.
             self.store.check_not_on_cluster()?;
             self.store.check_unused()?;
             let location = self.only.map_or(self.store.location().into(), |id| {

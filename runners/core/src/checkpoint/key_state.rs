@@ -1,8 +1,8 @@
 //! Shows one key's state, by replaying the keyed-state records of a checkpoint.
 //!
-//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
-//! log. Each record belongs to one numbered *table* of its step. A *grouping* is a step that groups
-//! by key and window. A *slice* is a span of time that overlapping windows share. A *row* is one
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the files of that log.
+//! Each record belongs to one numbered *table* of its step. A *grouping* is a step that groups by
+//! key and window. A *slice* is a span of time that overlapping windows share. A *row* is one
 //! separately stored entry, such as an item of a user's bag or map.
 
 use std::collections::BTreeMap;
@@ -32,7 +32,7 @@ pub struct KeyState {
     pub step: String,
     /// The key.
     pub key: Value,
-    /// The key's live windows, in order of their ends.
+    /// The key's unexpired windows, in order of their ends.
     pub windows: Vec<WindowState>,
     /// The key's slices of time. Elements of overlapping windows are kept once, in a slice, until
     /// all the windows that contain the slice have ended.
@@ -49,7 +49,8 @@ pub struct WindowState {
     pub window: Interval,
     /// The state, by name. A grouping has an `accumulator` and, once there is anything to record, a
     /// `history` of the trigger's progress and of the current (not retracted) panes. Any other step
-    /// has a `state`, `timers`, `rows`, and the elements that are `waiting` to be processed.
+    /// has a `state`, `timers`, `rows`, and the elements that are `waiting` to be processed. The
+    /// `rows` are the entries that the step stores separately, such as the items of a bag.
     #[serde(flatten)]
     pub held: Map<String, Value>,
 }
@@ -206,6 +207,7 @@ impl Inspector {
             .identity
             .as_ref()
             .and_then(|identity| identity.settings.get("transform"));
+        // Only the transform `stateful`, which is like a stateful `DoFn`, has users' bags and maps.
         if transform.is_some_and(|transform| transform == "stateful") {
             for state in found.values_mut() {
                 state.decode_rows()?;

@@ -6,8 +6,10 @@
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
 //! step's keyed state is stored as a *log* of changes, which consists of files called *segments*. A
 //! *committable* (`receipts` in the code) describes output that a sink has staged but not yet
-//! published. A *rejected* record is one that a sink could not write, and sent to its dead-letter
-//! output. To *drain* a job is to end its sources, fire every window and finish for good.
+//! published. A *key group* is, as in Flink, the unit in which keyed state is divided among a
+//! step's parallel instances, and `KeyGroups` is a bit mask of key groups. A *rejected* record is
+//! one that a sink could not write, and sent to its dead-letter output. To *drain* a job is to end
+//! its sources, fire every window and finish for good.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -82,7 +84,8 @@ impl Phase {
 pub struct StepState {
     /// What a restore recognizes the step by, or `None` if the step can have no state.
     pub identity: Option<Identity>,
-    /// A hash of what the step does. Only a job's last manifest has it.
+    /// A hash of what the step does. Only a job's last manifest has it, so that a finished job that
+    /// is run again can tell whether its pipeline has changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub definition: Option<u64>,
     /// The step's counts of elements (received, emitted, late and so on), over all runs of the job.
@@ -98,7 +101,8 @@ pub struct StepState {
     pub receipts: Vec<Encoded>,
     /// The segments of the step's keyed-state log, oldest first.
     pub pieces: Vec<LogSegment>,
-    /// Samples of a retracting grouping's panes, with which a restore detects changed closures.
+    /// Samples of the step's panes, with which a restore detects that the user's closures have
+    /// changed. `PaneSample` says which steps have samples.
     pub samples: Vec<PaneSample>,
 }
 
@@ -123,8 +127,9 @@ pub struct LogSegment {
 }
 
 /// A few panes of a retracting grouping (a step that groups by key and window, and retracts each
-/// pane before replacing it). The sample also has a digest (hash) of the elements that those panes
-/// had become when they reached each later grouping.
+/// pane before replacing it). The user's closures turn those panes into the input of later
+/// groupings, and the sample also has a digest (hash) of that input for each later grouping. A
+/// restore sends the panes through the current closures, and compares the digests.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PaneSample {
     /// One batch of panes, encoded.

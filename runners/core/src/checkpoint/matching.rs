@@ -22,7 +22,8 @@ use crate::options::CheckpointOptions;
 /// A checkpoint's state, in the order of a graph's steps.
 #[derive(Serialize, Deserialize)]
 pub struct MatchedState {
-    /// The state of each step. A step that starts empty has at most its counts.
+    /// The state of each step. A step that starts without state may still have its counts of
+    /// elements.
     pub steps: Vec<StepState>,
     /// The steps that were named in `--keep-state STEP`, without a new name. The user vouches for
     /// their state, so some checks of that state are skipped.
@@ -201,7 +202,8 @@ fn compare(step: &Step, old: &Identity, new: &Identity) -> Result<()> {
     ))
 }
 
-/// Returns whether a step is certainly the step that had its name in the checkpoint.
+/// Returns whether a step is certainly the step that had its name in the checkpoint. `old` is the
+/// identity that the checkpoint has under that name, and `new` is the step's own.
 ///
 /// Unnamed steps of one family are told apart only by a number, which an edit of the program may
 /// move to another step. `old_identities` and `new_identities` are all the identities of the
@@ -220,6 +222,8 @@ fn is_beyond_doubt(
     if family_size(old_identities) <= 1 && family_size(new_identities) <= 1 {
         return true;
     }
+    // `settings_hash` covers the settings of a step and of the steps upstream. `program_hash` also
+    // covers their source locations and the executable.
     let lookalikes = |all: &[&Identity]| {
         all.iter()
             .filter(|other| other.family == new.family && other.settings_hash == new.settings_hash)
@@ -233,16 +237,18 @@ fn is_beyond_doubt(
     is_program_unchanged || has_unique_settings
 }
 
-/// Validates a step that starts empty. Fails if the step would get retractions of elements that it
-/// never saw, or if it is a new source of a finished job.
+/// Validates a step that starts without state. Fails if the step would get retractions of elements
+/// that it never saw, or if it is a new source of a finished job.
 fn check_empty_step(graph: &Graph, index: usize, steps: &[StepState], phase: Phase) -> Result<()> {
     let step = &graph.steps()[index];
+    // `is_last` means that the job had finished at the checkpoint.
     if step.source().is_some() && phase.is_last() {
         let cause = "the job has finished already, without this input";
         return Err(Error::refused("input_changed", cause)
             .help("use a new --checkpoint-dir")
             .in_step(&step.label));
     }
+    // An *origin* is an upstream step that emits retractions which reach this step.
     let is_origin = |&other: &usize| {
         step.input
             .retracting_steps()
@@ -294,6 +300,7 @@ fn check_dropped(
     {
         return Ok(());
     }
+    // `written` is the number of elements that had gone to sinks by the checkpoint.
     if step.source().is_some() && manifest.written > 0 && !options.allow_duplicates {
         let cause = "without its state it reads its input from the start, and the job would \
                      repeat its output";

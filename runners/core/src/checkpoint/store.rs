@@ -26,7 +26,8 @@ use super::storage::{self, Storage};
 const CHECKPOINTS_FOLDER: &str = "checkpoints";
 /// The folder of state files.
 const STATE_FOLDER: &str = "state";
-/// The folder in which a cluster engine, such as Flink, keeps its own checkpoints.
+/// The folder in which a cluster engine, such as Flink, keeps its own checkpoints when it runs the
+/// job.
 pub const CLUSTER_RUNS: &str = "runs";
 /// The file name suffix of a manifest.
 const MANIFEST_SUFFIX: &str = ".manifest";
@@ -102,6 +103,7 @@ impl LogSegment {
         groups: KeyGroups,
         mut records: Vec<u8>,
     ) -> (Self, NewFile) {
+        // `seal` appends the trailer that every checkpoint file has, with a version and a checksum.
         let checksum = frame::seal(&mut records);
         let file = format!("{checkpoint:08}-{token:08x}-{number}.state");
         (
@@ -227,7 +229,8 @@ impl CheckpointStore {
         Err(damaged(&path, "has no manifest"))
     }
 
-    /// Reads and verifies a file. Returns its content without the trailer, and its checksum.
+    /// Reads a file, and verifies the checksum in its trailer. Returns its content without the
+    /// trailer, and its checksum.
     fn read(&self, folder_name: &str, name: &str) -> Result<(Vec<u8>, u64)> {
         let path = format!("{}/{folder_name}/{name}", self.location);
         let mut bytes =
@@ -286,7 +289,8 @@ impl CheckpointStore {
         }
     }
 
-    /// Calls `visit` with each keyed-state record of some key groups in a log, oldest first.
+    /// Calls `visit` with each keyed-state record of some key groups in one step's log segments,
+    /// oldest first.
     pub fn replay(
         &self,
         segments: &[LogSegment],
@@ -295,6 +299,7 @@ impl CheckpointStore {
     ) -> Result<()> {
         for segment in segments {
             let wanted = segment.groups.0 & groups.0;
+            // `KeyGroups` is a bit mask, so `wanted` has the requested groups that the file holds.
             if wanted != 0 {
                 Record::each(&self.records(segment)?, KeyGroups(wanted), &mut *visit)?;
             }
@@ -316,6 +321,7 @@ impl CheckpointStore {
     /// Copies a manifest's state files from another store, and makes the manifest name the copies.
     pub fn import(&self, manifest: &mut Manifest, from: &Self) -> Result<()> {
         let mut steps = std::mem::take(&mut manifest.steps);
+        // A step's `pieces` are its log segments.
         for (number, segment) in steps
             .values_mut()
             .flat_map(|step| &mut step.pieces)

@@ -6,7 +6,10 @@
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
 //! *task* is one running instance of a stage (a chain of steps between two shuffles). The
 //! *coordinator* takes the checkpoints of a job that runs in one process, and restarts that job.
-//! `Plan::promises` gives the delivery guarantee of each sink.
+//! `Plan::promises` gives the delivery guarantee of each sink. The coordinator's `host` gives it
+//! the wall clock, and starts tasks on the *runner*, which schedules them. The `Checkpointer`
+//! stores checkpoints and commits the sinks. A *notice* is a log message for whoever operates the
+//! job.
 //!
 //! To *stop* a job is to end it with its windows open. A last barrier passes through the job first,
 //! if there is state to store or input that cannot be read again. To *halt* a job is to stop its
@@ -43,7 +46,7 @@ const MIN_CHECKPOINT_GAP: Duration = Duration::from_millis(100);
 const IDLE_BYTES_PER_SECOND: f64 = 65_536.0;
 
 /// The least ratio of the time between two checkpoints to the time for which a checkpoint pauses a
-/// task. A job whose snapshots keep growing thus spends a bounded share of its time on them.
+/// task. A job whose snapshots keep growing thus spends a limited share of its time on them.
 const MIN_INTERVAL_TO_PAUSE_RATIO: u32 = 4;
 
 impl Coordinator<'_> {
@@ -68,6 +71,8 @@ impl Coordinator<'_> {
         let (mut checkpointer, actions) = Checkpointer::new(self, &recovery);
         let result = match checkpointer.resume(actions) {
             Ok(None) => {
+                // The job had been told to drain (to end its sources and fire every window) before
+                // the checkpoint, so it goes on draining.
                 if recovery.manifest.phase == Phase::Draining {
                     self.control.drain();
                 }
@@ -91,7 +96,8 @@ impl Coordinator<'_> {
         result
     }
 
-    /// Tells the user where the job resumes from, and what it guarantees.
+    /// Tells the user where the job resumes from, and what it guarantees. `restored` is the number
+    /// of the restored checkpoint, or 0.
     fn announce(&self, restored: u64) {
         if restored > 0
             && let Some(store) = &self.store
@@ -115,6 +121,7 @@ impl Coordinator<'_> {
         }
     }
 
+    /// Runs the restored stages, and takes checkpoints until the attempt ends.
     fn run_tasks<'a>(
         &self,
         stages: Vec<Vec<Stage>>,
@@ -145,6 +152,7 @@ impl Coordinator<'_> {
         self.wait_for(TASK_EXIT_TIMEOUT, || signals.has_returned())?;
         history.has_unfinished_tasks = !signals.has_returned();
         let ending = ending?;
+        // `check` returns the first error that a task has reported.
         signals.check()?;
         Ok(ending)
     }
@@ -191,10 +199,12 @@ struct TaskSnapshots {
 }
 
 impl TaskSnapshots {
+    /// Returns whether the task has a snapshot for the next checkpoint.
     fn is_ready(&self) -> bool {
         self.has_finished || !self.queue.is_empty()
     }
 
+    /// Returns whether that snapshot is the one that the task took when it finished.
     fn is_final(&self) -> bool {
         self.has_finished
             || self
@@ -209,6 +219,7 @@ struct Scheduler<'a, 'b> {
     coordinator: &'a Coordinator<'a>,
     checkpointer: &'b mut Checkpointer<'a>,
     signals: &'b JobSignals,
+    /// The snapshots of each task, by the task's number.
     tasks: Vec<TaskSnapshots>,
     /// The barrier that is on its way through the tasks.
     in_progress: Option<Barrier>,
@@ -277,6 +288,7 @@ impl Scheduler<'_, '_> {
     }
 
     /// Makes a checkpoint from one snapshot of each task, and then writes the requested savepoints.
+    /// `is_last` says that every task has finished. Returns how the job has ended, if it ends here.
     fn complete_checkpoint(&mut self, is_last: bool) -> Result<Option<Ending>> {
         if is_last {
             self.savepoints
@@ -339,7 +351,8 @@ impl Scheduler<'_, '_> {
         let scheduled = self.last_began + self.interval();
         let earliest = self.last_began + MIN_CHECKPOINT_GAP;
         // A checkpoint is taken early if an at-most-once sink holds new output, or if a step has
-        // asked for a checkpoint through the memory budget.
+        // asked for a checkpoint. Such a request is a flag on the `budget`, the memory budget that
+        // all steps share.
         let is_wanted = || {
             self.coordinator.held_for_at_most_once() > self.held_at_last
                 || self.checkpointer.sinks.attempt.budget.wants_checkpoint()
@@ -369,6 +382,7 @@ impl Scheduler<'_, '_> {
         self.last_began = now;
         self.held_at_last = self.coordinator.held_for_at_most_once();
         self.counts_at_last = self.coordinator.total_counts();
+        // This call clears any step's request for an early checkpoint.
         self.checkpointer.sinks.attempt.budget.note_checkpoint();
         self.coordinator.plan.metrics.lock().checkpoint_began = Some(Instant::now());
         self.signals.request(barrier);

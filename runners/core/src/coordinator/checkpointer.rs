@@ -33,7 +33,8 @@ pub(super) struct Checkpointer<'a> {
     published_at_start: Vec<u64>,
     /// The state files that exist in the store.
     state_files: BTreeSet<String>,
-    /// The store's manifests just after the latest was written, until they have been pruned.
+    /// The list of the store's manifests, from just after the latest was written. Pruning uses this
+    /// list, and so need not list the store again.
     listing: Option<Listing>,
     /// The state files and commit callbacks that the snapshots have given to the next checkpoint.
     next: NextCheckpoint,
@@ -43,6 +44,7 @@ pub(super) struct Checkpointer<'a> {
     latest_pauses: [Duration; 2],
 }
 
+/// What the tasks' snapshots have added to the checkpoint that is being taken.
 #[derive(Default)]
 struct NextCheckpoint {
     /// The state files that have not been written yet.
@@ -63,6 +65,7 @@ impl<'a> Checkpointer<'a> {
         coordinator: &'a Coordinator<'a>,
         recovery: &'a Recovery,
     ) -> (Self, Vec<Action>) {
+        // Without `--checkpoint-dir` there is no store, and nobody stores the checkpoints.
         let storage = match coordinator.store {
             Some(_) => StorageOwner::Driver,
             None => StorageOwner::Nobody,
@@ -151,6 +154,9 @@ impl<'a> Checkpointer<'a> {
             pause,
             ..
         } = snapshot;
+        // `records` are the changes to the keyed state of the stage's first step. Each *segment* of
+        // them becomes one state file, which is listed in that step's `pieces`. The file's name
+        // includes `token`, the random id of this run of the job.
         for records in records.into_segments() {
             let token = self.sinks.attempt.token;
             let (segment, file) = LogSegment::new(
@@ -180,8 +186,8 @@ impl<'a> Checkpointer<'a> {
         Ok(())
     }
 
-    /// Stores and commits the next checkpoint, once every task has given a snapshot. Returns how
-    /// the job has ended, if it ends there.
+    /// Stores and commits the next checkpoint, once every task has given a snapshot. `stops` says
+    /// whether the job stops at this checkpoint. Returns how the job has ended, if it ends there.
     pub(super) fn complete(&mut self, stops: bool) -> Result<Option<Ending>> {
         let _span = tracing::info_span!("checkpoint", id = self.next_id()).entered();
         let plan = self.coordinator.plan;

@@ -2,7 +2,9 @@
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
 //! *stage* is the steps between two shuffles, fused like an operator chain in Flink. A step's keyed
-//! state is stored as a log of changes, and `pieces` lists the *segments* of that log.
+//! state is stored as a log of changes, and `pieces` lists the files of that log. A `Recovery` is
+//! the checkpoint that the attempt starts from. Its `matched.steps` has the stored state of each
+//! step of the pipeline.
 
 use std::thread;
 
@@ -38,8 +40,8 @@ impl Coordinator<'_> {
             recovery.is_committed,
             &mut recovery.matched.steps,
         )?;
-        let is_last = recovery.manifest.phase.is_last();
-        if is_last {
+        let has_job_finished = recovery.manifest.phase.is_last();
+        if has_job_finished {
             Ok(Vec::new())
         } else {
             self.build_stages(recovery)
@@ -53,6 +55,7 @@ impl Coordinator<'_> {
             let mut instances = (0..stage_plan.instances)
                 .map(|index| Stage::new(self.plan, stage, index, &recovery.attempt))
                 .collect::<Result<Vec<_>>>()?;
+            // Only the stage's first step, its root, can have keyed state.
             let root_state = &recovery.matched.steps[stage_plan.nodes[0].step];
             if self.host.has_threads() && !root_state.pieces.is_empty() {
                 self.restore_in_parallel(&mut instances, stage, recovery)?;

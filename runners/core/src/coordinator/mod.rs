@@ -2,9 +2,9 @@
 //! and restarts after a failure. An *attempt* is one run of the tasks, from a restore until the job
 //! ends or fails.
 //!
-//! The coordinator is synchronous code whose only contact with the world is a [`Host`], so the
-//! simulator runs it unchanged. A job without `--checkpoint-dir` runs through the same code, with
-//! one checkpoint at its end that is stored nowhere.
+//! This code is called the *coordinator*. It is synchronous, and its only contact with the world is
+//! a [`Host`], so the simulator runs it unchanged. A job without `--checkpoint-dir` runs through
+//! the same code, with one checkpoint at its end that is stored nowhere.
 //!
 //! A *task* is one running instance of a stage (a chain of steps between two shuffles). The
 //! *simulator* is the test harness that runs jobs with a simulated clock, disk and crashes. A
@@ -44,7 +44,7 @@ const HEALTHY_ATTEMPT_DURATION: Duration = Duration::from_secs(600);
 
 /// What a coordinator needs of its process, besides the [`Environment`].
 pub trait Host: Environment {
-    /// Whether work may be spread over threads.
+    /// Returns whether the coordinator may start threads of its own, as it does to restore state.
     fn has_threads(&self) -> bool;
 
     /// Runs the stages in the background, and calls [`JobSignals::runner_returned`] when they have
@@ -105,6 +105,8 @@ pub fn run(plan: &Plan, control: &ControlHandle, host: &dyn Host) -> Result<Endi
     loop {
         let began = host.now();
         let error = match coordinator.attempt(&mut history) {
+            // The reader of a pipe has closed it, as `head` does. That is a normal ending if the
+            // job has no other output.
             Err(error) if error.kind() == ErrorKind::OutputClosed && plan.promises().len() == 1 => {
                 return Ok(Ending::OutputClosed);
             }
@@ -169,6 +171,7 @@ impl Coordinator<'_> {
             return None;
         }
         let latest = store.manifest(store.listing().ok()?.latest()?).ok()?;
+        // A token is the random id of one process, and each checkpoint records its writer's token.
         (latest.token != self.host.token()).then(|| store.superseded())
     }
 }

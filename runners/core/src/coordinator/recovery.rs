@@ -10,7 +10,8 @@
 //! `--drop-state`, that have been applied, its `taken` is the checkpoint that its state comes from,
 //! and its `token` identifies the process that wrote it. `Error::refused` makes a validation error
 //! with the given code. `Superseded` is the error of a copy of the job that another copy has
-//! fenced.
+//! fenced. `phase.is_last()` says that the job had finished at a checkpoint. *Committables*
+//! describe the output that sinks have staged and not yet published.
 
 use std::collections::BTreeSet;
 
@@ -32,6 +33,8 @@ const MAX_CLAIM_RETRIES: usize = 20;
 
 /// The starting point of an attempt.
 pub(super) struct Recovery {
+    /// The context that the attempt's steps share. Its `number` is the checkpoint number of the
+    /// claim, and the attempt's own checkpoints are numbered above that.
     pub(super) attempt: Attempt,
     /// The latest manifest, which is this attempt's claim unless the job has finished.
     pub(super) manifest: Manifest,
@@ -154,17 +157,18 @@ impl Coordinator<'_> {
 
         // Sinks number their output files by checkpoint, so new numbers must be above all that have
         // been published.
-        let floor = published.into_iter().fold(manifest.taken, u64::max);
+        let highest_used = published.into_iter().fold(manifest.taken, u64::max);
         let number = match &self.store {
-            None => floor,
+            None => highest_used,
             Some(_) if manifest.phase.is_last() && savepoint_store.is_none() => latest,
-            Some(_) => floor.max(latest + 1),
+            Some(_) => highest_used.max(latest + 1),
         };
         let mut attempt = self.plan.new_attempt(self.host, &self.host.notifier());
         attempt.number = number;
         attempt.restored = manifest.taken;
         attempt.stopping = self.control.stop_flag();
 
+        // A checkpoint that `publishes` nothing needs no commit.
         let is_committed = is_committed || !manifest.publishes();
         Ok(Recovery {
             attempt,
@@ -207,6 +211,7 @@ impl Coordinator<'_> {
                 &recovery.identities,
                 &self.plan.options.checkpoints,
             )?;
+            // `pieces` lists a step's state files, which must now be the copies.
             for (step, imported) in matched.steps.iter_mut().zip(imported.steps) {
                 step.pieces = imported.pieces;
             }

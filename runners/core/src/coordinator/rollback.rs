@@ -18,9 +18,10 @@ use crate::sinks::output_ahead;
 pub(super) const SAVEPOINT_FLAG: &str = "--from-savepoint";
 
 impl Coordinator<'_> {
-    /// Returns the checkpoint named by `--from-savepoint`, with its store. Returns `latest` instead
-    /// if that flag is not given, or if `latest` was written by a job that had already started from
-    /// that savepoint.
+    /// Returns the checkpoint named by `--from-savepoint`, with its store. `latest` is the result
+    /// of reading the job's own latest checkpoint, whose number is `latest_id`. Returns `latest`
+    /// instead if that flag is not given, or if `latest` was written by a job that had already
+    /// started from that savepoint.
     ///
     /// A job starts from a given path or URL only once, even if that location has since been
     /// removed or has gained later checkpoints. The exception is a location that now holds a
@@ -34,7 +35,8 @@ impl Coordinator<'_> {
             return Ok((latest?, None));
         };
         let location_flag = format!("{SAVEPOINT_FLAG} {}", location.trim_end_matches('/'));
-        // A savepoint is identified by its checkpoint's number and its writer's random token.
+        // A savepoint is identified by its checkpoint's number and `token`, the random id of the
+        // process that wrote it.
         let number_flag = |manifest: &Manifest| {
             format!(
                 "{SAVEPOINT_FLAG} number {}-{:08x}",
@@ -50,6 +52,8 @@ impl Coordinator<'_> {
         };
         match latest {
             Ok(latest) if is_applied(&latest.manifest) => Ok((latest, None)),
+            // `Refused` is a validation error with a code. If the latest checkpoint is damaged, the
+            // job goes on to the savepoint. Any other error fails the job.
             Err(error) if error.kind() != ErrorKind::Refused("damaged_checkpoint") => Err(error),
             latest => {
                 let (store, mut savepoint) = opened?;
@@ -74,6 +78,8 @@ impl Coordinator<'_> {
             ));
         };
         let manifest = store.manifest(id)?;
+        // A checkpoint is committed once its output has been published, which always happens before
+        // a savepoint is made from it.
         let is_committed = manifest.is_savepoint || listing.is_committed(id);
         Ok((
             store,

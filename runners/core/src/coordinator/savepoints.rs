@@ -1,4 +1,7 @@
 //! Copies the latest checkpoint to another location, as a savepoint.
+//!
+//! A *manifest* is the file that describes one checkpoint. Its `token` is the random id of the
+//! process that wrote it. `Error::refused` makes a validation error with the given code.
 
 use panewise_sdk::{Error, Result};
 
@@ -75,8 +78,12 @@ impl Checkpointer<'_> {
         // The checkpoint's output is already published, so its committables (the descriptions of
         // staged output) are dropped, and a restore has nothing to commit.
         savepoint.clear_committables();
+        // Count the records that sinks could not write during the commit, which came after the
+        // manifest was made.
         savepoint.add_rejected(&self.rejected_since_latest());
+        // Make the sinks' state independent of staged files that the running job may yet remove.
         self.sinks.detach(&mut savepoint)?;
+        // Copy the state files, and then write the manifest, which completes the savepoint.
         target.import(&mut savepoint, store)?;
         target.append(&savepoint)?;
         self.coordinator

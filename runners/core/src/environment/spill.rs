@@ -1,7 +1,8 @@
 //! The memory budget of a job, and the folder for the state that does not fit in memory.
 //!
-//! To *spill* is to move state from memory to a file. A *worker* is one parallel instance of a
-//! stage (a chain of steps between two shuffles).
+//! To *spill* is to move state from memory to a file. A *worker* is one unit of `--parallelism`. A
+//! *spill file* is a logical file, which is stored in blocks of a temporary file of the operating
+//! system.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;

@@ -4,7 +4,8 @@
 //! is one parallel instance of a stage. A *grouping* is a step that groups by key and window. A
 //! *fast path* is an optimisation of a grouping, such as combining before the shuffle. A stage's
 //! `nodes` are its operators. A node that has a `target_stage` only sends elements to that later
-//! stage.
+//! stage. A step's `label.place` is its source file and line. The output calls a bounded input a
+//! *batch*, and any other input a *stream*.
 
 pub mod layout;
 
@@ -98,6 +99,7 @@ pub fn windowing(step: &Step) -> String {
             humantime::format_duration(strategy.lateness)
         ));
     }
+    // The policy says what happens to an element whose window has expired.
     if has_state && let Some(policy) = strategy.too_late {
         settings.push(format!("too late: {}", describe_setting(&json!(policy))));
     }
@@ -109,6 +111,8 @@ impl Plan {
     /// are on when the step starts. No input is read, and no output is written.
     pub fn explain(&self, format: Explain) -> Result<String> {
         let ignore_notices: Notifier = Arc::new(|_: &str| {});
+        // Only an operator knows its fast paths, so the stages that have a grouping are built.
+        // `attempt` is the context that operators are built with.
         let attempt = self.new_attempt(&LocalEnvironment::default(), &ignore_notices);
         let steps = self.graph.steps();
         let mut statuses = vec![OperatorStatus::default(); steps.len()];
@@ -126,6 +130,7 @@ impl Plan {
         // By step: a line about its windowing, and then a line with its fast paths if it has any.
         let mut notes = Vec::new();
         for (step, mut status) in steps.iter().zip(statuses) {
+            // The step leaves window assignment to the next grouping, after the shuffle.
             if step.defers_windows() {
                 status.fast_paths.insert("late assignment".into());
             }
@@ -172,7 +177,7 @@ impl Plan {
             for node in &stage.nodes {
                 let label = &self.graph.steps()[node.step].label;
                 _ = match node.target_stage {
-                    Some(exit) => writeln!(text, "  -> stage {}", exit + 1),
+                    Some(target_stage) => writeln!(text, "  -> stage {}", target_stage + 1),
                     None => writeln!(
                         text,
                         "  {} ({}): {}",

@@ -17,8 +17,8 @@ impl JobControl {
     }
 
     /// Waits until the job has restored its state and is ready for input. The restored state
-    /// includes the job's live views (the tables that the application queries). Returns an error if
-    /// the job has failed.
+    /// includes the job's live views, which are in-memory tables of current results that the
+    /// application queries while the job runs. Returns an error if the job has failed.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.ready()
     }

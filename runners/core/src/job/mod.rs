@@ -2,7 +2,8 @@
 //!
 //! To *stop* a job is to end it with its windows open, so that it can resume from a checkpoint. To
 //! *drain* a job is to end its sources, fire every window and finish for good. A *worker* here is a
-//! process that a cluster starts by running this same program again.
+//! process that a cluster starts by running this same program again. A job's *plan* is its
+//! validated pipeline, divided into chains of fused steps.
 
 mod control;
 mod os_signals;
@@ -28,7 +29,8 @@ pub use control::JobControl;
 pub use supervisor::Observer;
 use supervisor::{Assignment, Supervisor};
 
-/// The stack size of a worker's thread, which is the usual size for a main thread.
+/// The stack size of the thread on which a worker process does its work. This is the usual size for
+/// a main thread.
 const WORKER_STACK_BYTES: usize = 8 << 20;
 
 /// A running job. Await it, or [`wait`](Self::wait) for it, to learn how it ended. Dropping the
@@ -139,10 +141,11 @@ impl Drop for Job {
 
 /// Starts a planned job in the background.
 ///
-/// If `owns_process` is set, as under `run_main`, the job handles the process's signals, such as
-/// Ctrl-C, and logs to standard error. `observer` creates the code that watches the job, such as
-/// the console behind `--ui`, and is called only if this process runs or submits the job. In a
-/// process that a cluster has started as one of the job's workers, this function does not return.
+/// If `owns_process` is set, as when the job is the main work of a command-line program
+/// (`run_main`), the job handles the process's signals, such as Ctrl-C, and logs to standard error.
+/// `observer` creates the code that watches the job, such as the console behind `--ui`, and is
+/// called only if this process runs or submits the job. In a process that a cluster has started as
+/// one of the job's workers, this function does not return.
 pub fn start(
     PlannedJob { plan, runner }: PlannedJob,
     owns_process: bool,
@@ -183,10 +186,13 @@ fn assign(plan: &Plan, runner: Arc<dyn Runner>) -> Result<Assignment> {
         return Ok(Assignment::Skip(Ending::Explained));
     }
     match worker_process::role_in(plan)? {
+        // This process runs or submits the job. `worker_manifest` tells a cluster's workers which
+        // of the program's jobs to run.
         Role::Run { worker_manifest } => Ok(Assignment::Run {
             runner,
             worker_manifest,
         }),
+        // This process is a worker of a later job of the same program.
         Role::Skip => Ok(Assignment::Skip(Ending::Detached)),
         Role::Work => {
             // The caller's thread may belong to an async runtime, which connectors must not block.

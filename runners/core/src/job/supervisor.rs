@@ -8,7 +8,8 @@
 //! To *stop* a job is to end it with its windows open, after a last checkpoint if the job takes
 //! checkpoints. To *halt* a job is to stop its tasks at once, without a last checkpoint. A source
 //! has *caught up* when it has read all the input that is new since the job's last run. A *notice*
-//! is a log message for whoever operates the job.
+//! is a log message for whoever operates the job. A *finite* source is any source that ends,
+//! whether it is processed in batch mode or as a stream.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -54,21 +55,24 @@ pub trait Observer: Send {
 
 /// What the supervisor does with its job.
 pub(super) enum Assignment {
+    /// The job is run, or is submitted to a cluster.
     Run {
         runner: Arc<dyn Runner>,
-        /// The bytes from which a cluster's workers recognize the job. Empty for a local job.
+        /// The bytes that tell a cluster's worker processes which of the program's jobs to run.
+        /// Empty for a local job.
         worker_manifest: Vec<u8>,
     },
     /// The job is not run, and ends in this way at once.
     Skip(Ending),
 }
 
+/// The state of the background thread that supervises one job.
 pub(super) struct Supervisor {
     pub(super) plan: Arc<Plan>,
     pub(super) control: ControlHandle,
     pub(super) observer: Option<Box<dyn Observer>>,
-    /// Whether the job was started with `run_main`, and so handles the process's signals and writes
-    /// to standard error.
+    /// Whether the job is the main work of a command-line program (`run_main`), and so handles the
+    /// process's signals and writes to standard error.
     pub(super) owns_process: bool,
 }
 
@@ -113,6 +117,7 @@ impl Supervisor {
         })
     }
 
+    /// Starts the runner's thread, and waits until the job has ended or has been halted.
     async fn supervise(&self, assignment: Assignment) -> Result<Ending> {
         let (runner, worker_manifest) = match assignment {
             Assignment::Run {

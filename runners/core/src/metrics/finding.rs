@@ -26,7 +26,7 @@ pub enum Symptom {
     OpenSession,
     /// Elements arrive behind the watermark.
     LateData,
-    /// One key has a large share of a step's input.
+    /// One grouping key has a large share of a step's input.
     HotKey,
     /// A step's next window is waiting to fire. The finding says what the window waits for.
     NextWindow,

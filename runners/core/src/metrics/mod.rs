@@ -5,9 +5,11 @@
 //! *observer* is code that watches a running job, such as the console behind `--ui`. A *probe* is
 //! the shared memory in which a stage shows what it is doing. *Rejects* are dead letters: records
 //! that a source cannot decode or a sink cannot write. A *stage* is a chain of steps between two
-//! shuffles, like an operator chain in Flink. A *worker* is one parallel instance of a stage. The
-//! *leader* is the process that coordinates a job on a cluster. A *notice* is a log message for
-//! whoever operates the job. "By step" means indexed by the step's position in the graph.
+//! shuffles, like an operator chain in Flink. A *worker* is one parallel instance of a stage, and
+//! on a cluster each worker is a process. A *run* is one execution of the program, which may have
+//! several attempts. An element is *too late* if its window had expired. The *leader* is the
+//! process that coordinates a job on a cluster. A *notice* is a log message for whoever operates
+//! the job. "By step" means indexed by the step's position in the graph.
 
 mod checkpoints;
 mod finding;
@@ -128,7 +130,7 @@ pub struct MetricsState {
     /// The latest findings about what delays the job's output or drops its input. Findings that are
     /// problems come before those that only inform.
     pub findings: Vec<Finding>,
-    /// The address at which `--ui` listens.
+    /// The address of the job's web page, which `--ui` serves.
     pub page: Option<SocketAddr>,
     /// The URL that opens the web page. The URL may contain the page's access token.
     pub page_url: Option<String>,
@@ -180,7 +182,8 @@ pub struct StepMetrics {
     pub counts: Counts,
     /// How much input waits to be read, if the step is a source that can measure its backlog.
     pub lag: Option<u64>,
-    /// How many of a source's instances have read all the input of this run.
+    /// How many of a source's instances have ended, or have read all the input that this run should
+    /// read.
     pub finished_readers: usize,
 }
 

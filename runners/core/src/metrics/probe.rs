@@ -41,13 +41,16 @@ pub struct OperatorProbe {
     pub step: usize,
     /// Whether the operator sends elements into its step's shuffle.
     pub is_router: bool,
-    /// The functions that read keys from the step's batches, if the step is keyed.
+    /// The functions that read keys from the step's batches of elements, if the step is keyed.
+    /// `key` encodes the key of one element. A grouping also has `find`: two functions, which
+    /// search its input and its output panes for a key. If the elements are not key-value pairs,
+    /// `to_pairs` converts them first.
     key_inspector: Option<KeyInspector>,
     /// The status that the operator last published.
     pub status: Mutex<OperatorStatus>,
     /// How many more keys the observer wants a router to sample.
     pub wanted: AtomicUsize,
-    /// The keys that a router has sampled.
+    /// The keys that a router has sampled, from which the observer finds hot keys.
     pub keys: Mutex<Vec<Encoded>>,
 }
 
@@ -141,8 +144,8 @@ impl StageProbe {
     }
 }
 
-/// A listener that sees the batches that enter and leave each grouping, on the workers' threads.
-/// Its methods must be quick.
+/// A listener that sees the batches that enter and leave each grouping, on the threads that run the
+/// stages. Its methods must be quick.
 pub trait GroupingListener: Send + Sync {
     /// Returns whether the listener wants the elements that enter the grouping `step`.
     fn is_listening(&self, step: usize) -> bool;

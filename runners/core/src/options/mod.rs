@@ -104,14 +104,16 @@ pub struct RunOptions {
 /// The part of [`RunOptions`] that says how a cluster runs the program as its workers. Local
 /// runners ignore it.
 ///
-/// Each worker runs `main` until it reaches the call that starts the job. If `arguments` or
-/// `payload` is set, that job must be the first job for a cluster runner that the workers reach.
+/// Each worker runs `main` until it reaches the call that starts the job. A program may start
+/// several cluster jobs, and a worker normally skips those before its own. If `arguments` or
+/// `payload` is set, a worker skips none, and runs the first cluster job that it reaches.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkerOptions {
     /// The workers' command line, in place of this process's.
     pub arguments: Option<Vec<String>>,
-    /// What [`worker_payload`](crate::worker_process::worker_payload) returns in the workers.
+    /// Any bytes that the submitting program wants to pass to the workers, which read them with
+    /// [`worker_payload`](crate::worker_process::worker_payload).
     pub payload: Option<Vec<u8>>,
     /// Whether the job's state is known to be tiny, so that the cluster need not open a database,
     /// such as RocksDB, for that state.

@@ -1,10 +1,14 @@
 //! Divides a graph into stages, and decides how many instances each stage has.
 //!
 //! A *stage* is the steps between two shuffles, and its *root* is its first step. A *router* is the
-//! operator that sends a stage's elements into a shuffle. `needs.order` says that a later step
-//! depends on the order of arrival. An *instance* (or *worker*) is one parallel copy of a stage. To
-//! *spread* a source is to add a reshuffle after it, so that the later steps can have more
-//! instances than the source has.
+//! operator that sends a stage's elements into a shuffle. A step's `needs.order` says that a later
+//! step depends on the order in which elements arrive. An *instance* is one parallel copy of a
+//! stage, which error messages call a *worker*. To *spread* a source is to add a reshuffle after
+//! it, so that the later steps can have more instances than the source has.
+//!
+//! A step's `StepBody` says how the step runs. A `Shuffled` step, such as a group-by-key, receives
+//! its input through a shuffle, and so is a root, as a `Source` is. A `Fused` step, such as a map,
+//! runs in the stage of its input, as a `Sink` does. A `Port` is one output of one step.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,12 +26,14 @@ struct StageRoot {
     step: usize,
     /// How many instances of the stage run.
     instances: usize,
+    /// The function that creates the step's operator for one instance.
     factory: OperatorFactory,
 }
 
-/// A parallelism that a step has asked for.
+/// A parallelism that the user has set on a step, in place of the job's default.
 #[derive(Clone, Copy)]
 pub(super) struct StatedParallelism<'a> {
+    /// The number of instances.
     pub(super) workers: usize,
     /// The last step of the stage that asks for this parallelism.
     step: &'a Step,
@@ -35,7 +41,9 @@ pub(super) struct StatedParallelism<'a> {
 
 /// Returns the stages of a graph, each after the stages that feed it. Adds a reshuffle after each
 /// source that has fewer instances than the parallelism, if `gains_from_spreading` holds.
-/// [`Plan::new`](super::Plan::new) describes `readers`.
+/// `placement` says whether the job runs in this process or on a cluster. If `readers` is given, it
+/// has the number of instances of each source, by the position of its step, and the sources are
+/// divided into splits only when their operators are created. See [`Plan::new`](super::Plan::new).
 pub(super) fn plan_stages(
     graph: &mut Graph,
     parallelism: usize,
@@ -58,6 +66,8 @@ pub(super) fn plan_stages(
         match body.clone() {
             StepBody::Source(source) => {
                 let request = split_request(current, wanted, options, placement);
+                // `divide` splits a source's input. It returns the number of instances that can
+                // read the splits, and the factory of their operators.
                 let divided = match readers {
                     Some(readers) => {
                         let instances = readers.get(&step).copied().unwrap_or(wanted);
@@ -115,7 +125,8 @@ pub(super) fn plan_stages(
     Ok(roots.iter().map(|root| fuse(graph, root, &roots)).collect())
 }
 
-/// Returns the request with which a source is divided among `parallelism` instances.
+/// Returns the request with which a source is divided among `parallelism` instances. `is_durable`
+/// tells the source whether the job has checkpoints.
 pub(super) fn split_request(
     source: &Step,
     parallelism: usize,
@@ -129,8 +140,9 @@ pub(super) fn split_request(
     request
 }
 
-/// Returns whether a source's elements should be spread over more workers than read them. That
-/// holds for a bounded source, unless its order is needed or only sinks read it.
+/// Returns whether a source's elements should be spread over more instances than read the source.
+/// That holds for a bounded source, unless a later step needs the order of its elements, or only
+/// sinks read it.
 fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
     let Step { input, needs, .. } = &graph.steps()[source];
     let mut consumers = graph.consumers(Port {

@@ -3,8 +3,10 @@
 //! A source's `Rereading` says whether it can read its input again: `Always`, `InNewRun` (only when
 //! the program is run again), by `Redelivery` of unacknowledged messages, or `Never`. A sink with
 //! `Delivery::Staged` publishes its output only when it commits. A sink with `Delivery::Whole`
-//! publishes only when the job ends for good. `is_durable` says whether the job has checkpoints.
-//! `Error::refused` makes a validation error with the given code.
+//! publishes only when the job ends for good. `is_durable` says whether the job has checkpoints. A
+//! source is `finite` if it ends, whether it is processed in batch mode (bounded) or as a stream. A
+//! source `cannot_replay` if its input is gone for good once it has been read. `Error::refused`
+//! makes a validation error with the given code.
 
 use std::fmt;
 
@@ -74,6 +76,8 @@ fn sink_guarantee(
     let step = graph.steps()[index].label.clone();
     let options = &run.checkpoints;
     let requested = sink.guarantee.unwrap_or(options.guarantee);
+    // `target` is the guarantee that the sink tries to give. It differs from the requested
+    // guarantee if the sink's `Delivery` cannot give that one.
     let mut target = sink.effective_guarantee(options.guarantee);
     let mut reasons = Vec::new();
     if !is_durable
@@ -103,6 +107,8 @@ fn sink_guarantee(
                 .help(help)
                 .in_step(&step));
         } else if upstream_source(&|source| !source.finite).is_some() {
+            // The source never ends and cannot be read again, and no checkpoint will commit the
+            // output. So the sink commits by itself.
             target = Guarantee::AtMostOnce;
         }
     }
@@ -129,10 +135,12 @@ fn sink_guarantee(
         may_repeat = true;
         reasons.push(format!("{label} may be sent a message again"));
     }
+    // A sink that `takes_rejects` writes the records that the other sink could not write.
     if graph.steps()[index].takes_rejects && is_durable {
         may_repeat = true;
         reasons.push("a server may reject a record again".into());
     }
+    // A sink `may_lose` output if its server does not acknowledge writes.
     if sink.may_lose {
         may_lose = true;
         reasons.push("nothing confirms what it sends".into());

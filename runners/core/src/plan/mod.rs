@@ -5,12 +5,18 @@
 //! into the stage of each input. A stage's first step is its *root*. A *router* is the operator
 //! that sends a stage's elements into a shuffle, and so to the root of a later stage.
 //!
-//! A *worker* is one parallel instance of a stage. A *test script* is a test input that lists
-//! elements and watermark advances in order.
+//! An *instance* is one parallel copy of a stage. A local runner runs the instances on threads of
+//! one process, and a cluster runs each instance in a process of its own. A *batch* is a group of
+//! elements that moves between steps as a unit, like a Beam bundle. A *test script* is a test input
+//! that lists elements and watermark advances in order.
 //!
-//! To *stop* a job is to end it with its windows open. To *halt* a job is to stop its tasks at
-//! once, without a last checkpoint. A source has *caught up* when it has read all the input that is
-//! new since the job's last run.
+//! To *stop* a job is to end it with its windows open. To *halt* a job is to end all its instances
+//! at once, without a last checkpoint. A source has *caught up* when it has read all the input that
+//! is new since the job's last run.
+//!
+//! A *finite* source is any source that ends. A finite source is either *bounded*, which means that
+//! it is processed in batch mode, or is processed as a stream, as when a recorded file is replayed
+//! with a watermark.
 
 mod fusion;
 mod guarantee;
@@ -33,13 +39,13 @@ use crate::options::RunOptions;
 use crate::status::Ending;
 pub use guarantee::SinkGuarantee;
 
-/// How long a stop waits for a sink that the application reads, or that writes to standard output.
-/// The reader of such a sink may have stopped reading.
+/// How long a stop waits for a sink that passes its elements to the user's own program, or that
+/// writes to standard output. Whoever consumes such output may have stopped reading it.
 const UNREAD_STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The default memory limit of a worker on a cluster, which shares its machine with an unknown
-/// number of others.
-const WORKER_MEMORY: u64 = 1 << 30;
+/// The default memory limit of each process on a cluster. Such a process shares its machine with an
+/// unknown number of others.
+const CLUSTER_PROCESS_MEMORY: u64 = 1 << 30;
 
 /// The job's memory limit is divided by this size to give the greatest number of threads.
 const MEMORY_PER_THREAD: u64 = 32 << 20;
@@ -83,6 +89,7 @@ impl Placement {
 pub struct Plan {
     pub(crate) graph: Graph,
     pub(crate) stages: Vec<StagePlan>,
+    /// The runner's settings for operators, such as the batch size.
     pub(crate) tuning: Tuning,
     pub(crate) options: RunOptions,
     pub(crate) metrics: JobMetrics,
@@ -105,18 +112,20 @@ pub struct StagePlan {
     pub nodes: Vec<PlannedOperator>,
 }
 
-/// One operator of a stage: a step, or the router of a later stage's root.
+/// One operator (or *node*) of a stage. The operator either runs a step, or is a router.
 pub struct PlannedOperator {
-    /// The position of the operator's step in the graph. A router has the step that this stage
-    /// sends to.
+    /// The position of the operator's step in the graph. A router is not a step of its own, so for
+    /// a router this is the position of the step that receives its elements: the root of
+    /// `target_stage`.
     pub step: usize,
+    /// The function that creates the operator for one instance of the stage.
     pub(crate) factory: OperatorFactory,
     /// The output that feeds each of the operator's inputs in this stage.
     pub(crate) inputs: Vec<NodeOutput>,
     /// The stage that a router sends to, or `None` if the operator is not a router.
     pub target_stage: Option<usize>,
-    /// The input of the target stage's root that a router feeds. The value is 0 for other
-    /// operators.
+    /// For a router, the index of the receiving step's input that the router feeds. A step can have
+    /// several inputs, as a join does. The value is 0 for other operators.
     pub(crate) target_input: usize,
 }
 
@@ -125,6 +134,7 @@ pub struct PlannedOperator {
 pub(crate) struct NodeOutput {
     /// The operator's position in its stage.
     pub(crate) node: usize,
+    /// The index of the output among that operator's outputs.
     pub(crate) output: usize,
 }
 
@@ -153,9 +163,10 @@ pub struct StageDescription {
 impl Plan {
     /// Divides a graph into stages, and validates it against the options.
     ///
-    /// Without `readers`, each source is asked now how many instances it can use. With `readers`,
-    /// the sources are not asked until they are read, and `readers` has the number of instances of
-    /// each source, by step. A source that is not in `readers` gets the full parallelism.
+    /// `readers` maps the position of a source's step to the number of instances that read the
+    /// source. If `readers` is `None`, each source is divided into splits now, which decides that
+    /// number. Otherwise a source is divided only when its operators are created. A source that is
+    /// not in `readers` gets the full parallelism.
     pub fn new(
         mut graph: Graph,
         parallelism: usize,
@@ -168,7 +179,7 @@ impl Plan {
         let promises = guarantee::promises(&graph, options, placement)?;
         let mut options = options.clone();
         if placement.is_cluster() {
-            options.memory_limit.get_or_insert(WORKER_MEMORY);
+            options.memory_limit.get_or_insert(CLUSTER_PROCESS_MEMORY);
         } else {
             options.fit_batches_in_memory(parallelism);
             tuning.batch_size = tuning.batch_size.min(options.batch_size);
@@ -224,8 +235,8 @@ impl Plan {
         &self.metrics
     }
 
-    /// Plans the same pipeline again, with metrics of its own. `readers` has the number of
-    /// instances of each source, by step. Without `readers`, the sources are asked.
+    /// Plans the same pipeline again, with metrics of its own. `readers` has the same meaning as in
+    /// `new`.
     pub fn replan(
         &self,
         parallelism: usize,
@@ -241,8 +252,9 @@ impl Plan {
         )
     }
 
-    /// Keeps operators from using random seeds that affect the order of work, so that a simulation
-    /// replays exactly.
+    /// Keeps operators from using random seeds that affect the order of work, so that a run can be
+    /// repeated exactly. The test kit needs that when it runs a job with simulated crashes from one
+    /// seed.
     pub fn make_repeatable(&mut self) {
         self.tuning.repeatable = true;
     }
@@ -253,8 +265,8 @@ impl Plan {
         self.follows_script_order = true;
     }
 
-    /// Returns how many workers the job needs, which is the highest parallelism of the job or of
-    /// any stage.
+    /// Returns the job's default parallelism, or the number of instances of its widest stage if
+    /// that is higher.
     pub fn parallelism(&self) -> usize {
         self.stages
             .iter()
@@ -295,13 +307,16 @@ impl Plan {
     }
 
     /// Returns the context of an attempt (one run of the job between restarts) in this process. The
-    /// caller must set the attempt's number.
+    /// caller must set `Attempt::number`, from which the attempt's checkpoints are numbered
+    /// upwards.
     pub fn new_attempt(&self, environment: &dyn Environment, notify: &Notifier) -> Attempt {
         let budget = environment.budget(&self.options, notify);
         let mut attempt = Attempt::new(environment.disk(), budget, Arc::clone(notify));
+        // The token is a random id that tells this process's run of the job from any other run.
         attempt.token = environment.token();
         attempt.is_durable = self.is_durable();
         let mut sources = self.graph.steps().iter().filter_map(Step::source);
+        // `is_batch` means that the whole job runs in batch mode, as opposed to streaming.
         attempt.is_batch = sources.all(|source| source.bounded);
         attempt.guarantee = self.options.checkpoints.guarantee;
         attempt.allows_duplicates = self.options.checkpoints.allow_duplicates;
@@ -314,8 +329,8 @@ impl Plan {
         &self.graph.steps()[self.stages[stage].nodes[0].step]
     }
 
-    /// Returns, for each router instance that sends to a stage, the input of the stage's root that
-    /// the router feeds.
+    /// Returns one entry for each *sender* to `stage`. A sender is one router in one instance of an
+    /// earlier stage. The entry is the index of the input of `stage`'s root that the sender feeds.
     pub(crate) fn senders(&self, stage: usize) -> Vec<usize> {
         let instances = self
             .stages
@@ -328,29 +343,31 @@ impl Plan {
             .collect()
     }
 
-    /// Returns the number by which receivers know the router at `position` in instance `index` of a
-    /// stage. A receiver's senders are numbered by stage, then by instance, then by position.
-    /// Returns 0 if the operator is not a router.
+    /// Returns a router's index among all the senders to its target stage. The router is the
+    /// operator at `position` in instance `index` of `stage`. Senders are ordered by stage, then by
+    /// instance, then by position. Returns 0 if the operator is not a router.
     pub fn sender_number(&self, stage: usize, index: usize, position: usize) -> usize {
         let nodes = &self.stages[stage].nodes;
-        let Some(exit) = nodes[position].target_stage else {
+        let Some(target_stage) = nodes[position].target_stage else {
             return 0;
         };
-        let routers = |nodes: &[PlannedOperator]| {
+        let count_routers = |nodes: &[PlannedOperator]| {
             nodes
                 .iter()
-                .filter(|node| node.target_stage == Some(exit))
+                .filter(|node| node.target_stage == Some(target_stage))
                 .count()
         };
-        let earlier: usize = self.stages[..stage]
+        let in_earlier_stages: usize = self.stages[..stage]
             .iter()
-            .map(|other| other.instances * routers(&other.nodes))
+            .map(|other| other.instances * count_routers(&other.nodes))
             .sum();
-        earlier + index * routers(nodes) + routers(&nodes[..position])
+        in_earlier_stages + index * count_routers(nodes) + count_routers(&nodes[..position])
     }
 
     /// Returns the request with which the source at step `source` is divided into splits.
     pub fn split_request(&self, source: usize) -> SplitRequest {
+        // `stated` is the parallelism that the user has set on a step of the source's stage, if
+        // any. Its field `workers` is the number of instances.
         let stated = fusion::stated_parallelism(&self.graph, source)
             .ok()
             .flatten();
@@ -373,15 +390,15 @@ impl Plan {
         let metrics = self.metrics.lock();
         if self.placement.is_cluster() {
             // Only the leader, which is the process that coordinates a cluster job, knows how many
-            // instances each source has.
+            // instances each source has. The leader reports the answer with its metrics.
             return metrics.remote.has_caught_up;
         }
         self.has_read_all(|step| metrics.finished_readers(step))
     }
 
-    /// Returns whether every finite source has ended, and every source that is set to stop the job
-    /// has caught up. Given a source's step, `finished_readers` returns how many of its instances
-    /// have ended or caught up.
+    /// Returns whether every finite source has ended, and every source that stops the job on
+    /// catching up has caught up. Given a source's step, `finished_readers` returns how many of its
+    /// instances have ended or caught up.
     pub fn has_read_all(&self, finished_readers: impl Fn(usize) -> usize) -> bool {
         self.stages.iter().all(|stage| {
             let root = stage.nodes[0].step;
@@ -391,7 +408,10 @@ impl Plan {
         })
     }
 
-    /// Returns whether the job has state to save, or output to publish, before it stops.
+    /// Returns whether the job has state to save, or output to publish, before it stops. A job
+    /// without checkpoints has such output only if a sink `commits_early`, which means that the
+    /// sink commits its output without waiting for a checkpoint. Such a sink must commit the rest
+    /// at a stop.
     fn saves_at_stop(&self) -> bool {
         self.is_durable()
             || self
@@ -400,8 +420,8 @@ impl Plan {
                 .any(|sink_guarantee| sink_guarantee.commits_early)
     }
 
-    /// Returns whether a source holds input that cannot be read again, which the job processes
-    /// before it stops.
+    /// Returns whether any source's input is gone for good once it has been read. Before the job
+    /// stops, it processes what such a source has already read.
     pub(crate) fn has_unrepeatable_input(&self) -> bool {
         self.graph
             .steps()
@@ -410,22 +430,24 @@ impl Plan {
             .any(|source| source.cannot_replay(self.is_durable()))
     }
 
-    /// Returns whether a stop sends a last barrier through the job, instead of halting the tasks at
+    /// Returns whether a stop sends a last barrier through the job, instead of halting the job at
     /// once.
     pub(crate) fn stops_at_barrier(&self) -> bool {
         self.saves_at_stop() || self.has_unrepeatable_input()
     }
 
-    /// Returns how long a stop waits for its barrier while no element moves.
+    /// Returns how long a stop waits for its barrier. If the job has input that cannot be read
+    /// again, the wait starts over for as long as elements keep moving.
     pub fn stop_timeout(&self) -> Duration {
         let mut sinks = self.graph.steps().iter().filter_map(Step::sink);
-        // `waits_for_host` marks a sink that the application itself reads.
-        let waits_for_reader =
+        // `waits_for_host` marks a sink that passes its elements to the user's own program, and
+        // `Reach::Console` marks a sink that writes to standard output.
+        let waits_for_consumer =
             sinks.any(|sink| sink.waits_for_host || sink.reach == Reach::Console);
-        if self.saves_at_stop() || (self.has_unrepeatable_input() && !waits_for_reader) {
+        if self.saves_at_stop() || (self.has_unrepeatable_input() && !waits_for_consumer) {
             self.options.checkpoints.stop_timeout
         } else if self.has_unrepeatable_input() {
-            // Whoever stops a job has often stopped reading its stream or its standard output.
+            // Whoever stops a job has often stopped reading the output of such a sink.
             UNREAD_STREAM_TIMEOUT
         } else {
             Duration::ZERO

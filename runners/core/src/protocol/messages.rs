@@ -4,9 +4,10 @@
 //! out its actions. An *attempt* is one run of the job, from a start or a restore until the job
 //! ends or fails. A *task* is one running instance of a stage (a chain of steps between two
 //! shuffles). A *manifest* describes one checkpoint. A *committable* (`receipts` in the code)
-//! describes output that a sink has staged but not yet published. A *log segment* is one stored
-//! piece of a step's keyed state. `Publish` is the trait through which a sink takes part in
-//! checkpoints. To *drain* a job is to end its sources, fire every window and finish for good.
+//! describes output that a sink has staged but not yet published. A step's keyed state is stored as
+//! a log of changes, and a *log segment* is one stored part of that log. `Publish` is the trait
+//! through which a sink takes part in checkpoints. To *drain* a job is to end its sources, fire
+//! every window and finish for good.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -112,8 +113,8 @@ pub struct AlignedBarrier {
     pub is_draining: bool,
     /// Whether the driver stops the job at this checkpoint.
     pub stops: bool,
-    /// For each step, what it has counted while committing in this attempt, such as records that a
-    /// sink's server rejected.
+    /// For each step, the counts from its commits in this attempt, such as the number of records
+    /// that a sink's server rejected during a commit.
     pub commit_counts: Vec<Counts>,
 }
 
@@ -158,9 +159,10 @@ pub struct JobInfo {
     pub steps: Vec<StepInfo>,
     /// How many instances of stages the job has.
     pub tasks: usize,
-    /// The random number that identifies the attempt.
+    /// The random number that identifies the process which drives the protocol.
     pub token: u32,
-    /// The flags that act only once, such as `--drop-state x`, for manifests to remember.
+    /// The command-line flags that act only once, such as `--drop-state x`. Manifests record them,
+    /// so that a later run does not apply them again.
     pub applied_flags: BTreeSet<String>,
     /// Who stores the checkpoints.
     pub storage: StorageOwner,
@@ -170,7 +172,7 @@ pub struct JobInfo {
 pub struct StepInfo {
     /// The step's name.
     pub name: String,
-    /// What a restore recognizes the step by, if the step can have state.
+    /// The kind and settings by which a restore recognizes the step, if the step can have state.
     pub identity: Option<Identity>,
     /// A hash of what the step does, for the job's last manifest.
     pub definition: Option<u64>,

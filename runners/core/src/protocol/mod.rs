@@ -16,7 +16,7 @@
 //! After that point, a restore commits the same committables again.
 //!
 //! A cluster engine, such as Flink, may abort a checkpoint, and may lose, delay or repeat the
-//! notice that a checkpoint is stored. So a checkpoint takes over the committables of its
+//! notice that a checkpoint is stored. So a checkpoint also includes the committables of its
 //! predecessor if the predecessor was never committed, and only the latest checkpoint is ever
 //! committed. Each stored manifest therefore has exactly the committables of one commit, which a
 //! restore can repeat.
@@ -26,9 +26,12 @@
 //! describes one checkpoint. A *committable* (`receipts` in the code) describes output that a sink
 //! has staged but not yet published. To *seal* a sink is to make its staged output durable, and to
 //! *sweep* a sink is to remove staged output that is no longer needed. A step's keyed state is
-//! stored as a log of changes, and `pieces` lists the *segments* of that log. A sink's *commit
-//! counts* are what it has counted while committing, which is the records that its server
-//! *rejected* and that went to a dead-letter output.
+//! stored as a log of changes, and `pieces` lists the stored parts of that log, which are called
+//! *segments*. A job's *last* checkpoint (`is_last`) is the one at which it finishes for good, and
+//! a task's *final* snapshot is the one that it takes when it finishes. A checkpoint `publishes` if
+//! it has committables or is the last. A sink's *commit counts* are what it has counted while
+//! committing, which is the records that its server *rejected* and that went to a dead-letter
+//! output.
 
 mod messages;
 
@@ -63,6 +66,7 @@ pub struct Protocol {
     is_stopping: bool,
     /// Whether an earlier attempt had already committed the job's last checkpoint.
     was_finished: bool,
+    /// Whether `Action::End` has been returned for the job's last checkpoint.
     has_ended: bool,
     /// The newest snapshot of each task. A final snapshot stands for its task in all later
     /// checkpoints.
@@ -166,6 +170,8 @@ impl Protocol {
         {
             let pending = &mut self.pending[*step];
             pending.pieces.append(&mut state.pieces);
+            // Drop the task's key groups from the segments that are older than the checkpoint
+            // `needs_since`. The task no longer needs those records.
             pending.trim(snapshot.groups, *needs_since);
             pending.receipts.append(&mut state.receipts);
         }
@@ -198,6 +204,7 @@ impl Protocol {
         self.is_stopping = barrier.stops;
 
         let mut actions = vec![Action::SealSinks(Arc::clone(&checkpoint))];
+        // Before this attempt first publishes, check that no other job has written to its outputs.
         if checkpoint.manifest.publishes() && !self.has_published {
             self.has_published = true;
             actions.push(Action::CheckSoleWriter);
@@ -234,6 +241,10 @@ impl Protocol {
             steps[snapshot.step].add_instance(&snapshot.state);
         }
 
+        // `taken` is the checkpoint at which the state was captured, and `token` is the random id
+        // of the driver's process. `written` counts the elements that have gone to sinks in all
+        // runs. `revision` is the version of the rules by which steps derive keys and stored
+        // values.
         let mut manifest = Manifest {
             id: barrier.id,
             taken: barrier.id,
@@ -267,8 +278,8 @@ impl Protocol {
     }
 
     fn on_stored(&mut self, id: u64) -> Vec<Action> {
-        // A notice of an older checkpoint is ignored, since the latest has taken over its
-        // committables.
+        // A notice of an older checkpoint is ignored, since the latest checkpoint includes the
+        // older checkpoint's committables.
         if id < self.latest.manifest.id || self.is_latest_committed {
             return Vec::new();
         }
@@ -296,9 +307,9 @@ impl Protocol {
     /// Returns the action that removes what earlier attempts staged, if any sink is due for that.
     fn sweep_after_commit(&mut self) -> Option<Action> {
         let is_due = |step: &usize| match self.job.storage {
-            // A savepoint of the engine's refers to output that an earlier attempt staged. The user
-            // may restore that savepoint until this attempt has published output to the same sink,
-            // so the sink is not swept before then.
+            // A savepoint that the cluster engine has taken may refer to output that an earlier
+            // attempt staged. The user may restore that savepoint until this attempt has published
+            // output to the same sink, so the sink is not swept before then.
             StorageOwner::Engine => {
                 !self.swept.contains(step) && !self.latest.steps[*step].receipts.is_empty()
             }

@@ -33,7 +33,7 @@ fn start() -> Protocol {
 }
 
 /// Passes a barrier, before which the sink has staged one committable that holds the checkpoint's
-/// number.
+/// number. With `is_final`, the task has finished, so this is the job's last checkpoint.
 fn barrier(protocol: &mut Protocol, id: u8, is_final: bool) -> Vec<String> {
     let state = StepState {
         receipts: vec![Encoded(vec![id])],
@@ -61,6 +61,7 @@ fn barrier(protocol: &mut Protocol, id: u8, is_final: bool) -> Vec<String> {
     describe(protocol.handle(Event::BarrierAligned(barrier)))
 }
 
+/// Tells the protocol that checkpoint `id` is stored.
 fn stored(protocol: &mut Protocol, id: u64) -> Vec<String> {
     describe(protocol.handle(Event::CheckpointStored { id }))
 }

@@ -51,7 +51,8 @@ pub(super) struct BarrierAlignment {
     is_begun: bool,
     /// How many operators have been flushed for the barrier.
     pub(super) flushed: usize,
-    /// The last checkpoint that the stage has given a snapshot to.
+    /// The number of the last checkpoint whose barrier has passed the stage. Until one has passed,
+    /// this is the attempt's number.
     passed: u64,
     /// Whether the last barrier that passed was one at which the job stops.
     pub(super) is_stopped: bool,
@@ -114,8 +115,8 @@ impl Stage {
     }
 
     /// Returns whether the stage may be given a sender's next message. A sender is blocked while
-    /// the stage waits for the other senders' barriers, or while it is ahead of another sender in a
-    /// test script (a test input that lists elements and watermarks in order).
+    /// the stage waits for the other senders' barriers, or while that sender has got further than
+    /// another sender in a test script (a test input that lists elements and watermarks in order).
     pub(crate) fn takes_from(&self, sender: usize) -> bool {
         let is_ahead = |reached: &Option<u64>| {
             self.sender_script_positions
@@ -150,8 +151,11 @@ impl Stage {
     /// Takes the snapshot for a barrier that every operator has been flushed for, and sends the
     /// barrier on.
     pub(super) fn pass_barrier(&mut self, barrier: Barrier, now: Timestamp) -> Result<()> {
+        // Batches that were held back to be sent together must go out before the barrier.
         self.release_held();
         self.snapshot(Some(barrier), now)?;
+        // The barrier goes out on every link (connection to a downstream instance).
+        // `delayed_batches` has one entry for each link.
         self.outbox
             .extend((0..self.delayed_batches.len()).map(|link| (link, Message::Barrier(barrier))));
         let alignment = &mut self.alignment;
@@ -190,6 +194,9 @@ impl Stage {
                     .into_iter()
                     .map(|callback| (running.step, callback)),
             );
+            // `floors` are the times up to which windows have expired, and `items` is the list
+            // state. `receipts` describe the output that a sink has staged. `needs_since` is the
+            // oldest checkpoint whose keyed-state records the operator still needs.
             let state = StepState {
                 counts: Counts::from(&*running.counters),
                 watermark: snapshot.watermark,
@@ -204,6 +211,8 @@ impl Stage {
                 needs_since: snapshot.needs_since,
             });
         }
+        // The samples are a few of the stage's panes, with which a restore detects that the user's
+        // closures have changed.
         if !is_final && let Some(sampling) = &mut self.sampling {
             steps[0].state.samples = sampling.snapshot();
         }

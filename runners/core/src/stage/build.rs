@@ -4,7 +4,8 @@
 //! is one upstream instance that feeds the stage, and a *link* is the stage's connection to one
 //! downstream instance. A *router* is the operator that sends a stage's elements into a shuffle. A
 //! *probe* is the shared memory in which a stage shows what it is doing. A *node* is the plan for
-//! one operator. The fields of [`Stage`] are explained where the type is defined.
+//! one operator. An *attempt* is one run of the job between restarts, and `Attempt` is the context
+//! that its operators share. The fields of [`Stage`] are explained where the type is defined.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -69,6 +70,8 @@ impl Stage {
                 index_in_input,
             });
         }
+        // Each input of the stage's first step gets a merger, which combines the watermarks of that
+        // input's senders. `idle_after` is the input's timeout for idleness.
         let mergers = plan
             .root(stage)
             .input_infos
@@ -107,6 +110,8 @@ impl Stage {
             operators,
             mergers,
             sender_inputs,
+            // Only a test that takes its scripted input in order tracks each sender's position in
+            // the script.
             sender_script_positions: vec![
                 Some(0);
                 if plan.follows_script_order {
@@ -131,6 +136,8 @@ impl Stage {
                 attempt.number,
                 KeyGroups::of_instance(index, stage_plan.instances),
             ),
+            // A job with checkpoints stores a few panes, with which a restore detects that the
+            // user's closures have changed.
             sampling: if attempt.is_durable {
                 PaneSampler::new(plan, stage)
             } else {
@@ -149,7 +156,8 @@ fn count_senders(senders: &[SenderInput], input: usize) -> usize {
         .count()
 }
 
-/// Creates the operators of instance `index` of a stage, and connects each to its readers or links.
+/// Creates the operators of instance `index` of a stage, and connects each to its links, or to the
+/// later operators that read its output.
 fn build_operators(
     plan: &Plan,
     stage: usize,
@@ -161,10 +169,13 @@ fn build_operators(
     for (position, node) in plan.stages[stage].nodes.iter().enumerate() {
         let step = &plan.graph.steps()[node.step];
         let counters = Arc::default();
+        // `promises` has the delivery guarantee of each sink. `target_guarantee` is the one that
+        // the sink should try to give.
         let sink_guarantee = plan
             .promises()
             .iter()
             .find(|sink_guarantee| sink_guarantee.index == node.step);
+        // This adds the function through which a sink writes its dead letters.
         let mut attempt = rejects::attempt_for_step(&plan.graph, node.step, plan.tuning, attempt);
         attempt.guarantee = sink_guarantee.map_or(attempt.guarantee, |sink_guarantee| {
             sink_guarantee.target_guarantee
@@ -213,6 +224,7 @@ fn build_operators(
                 round_trip,
             }
         } else {
+            // A `cloner` copies a batch, for an output that several operators read.
             let outputs = step.outputs.iter().map(|&cloner| Output {
                 readers: Vec::new(),
                 cloner,

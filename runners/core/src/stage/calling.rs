@@ -24,7 +24,8 @@ use super::{Destination, Message, OperatorInput, Output, Stage};
 
 impl Stage {
     /// Calls the operator at `position`, or flushes it for a barrier, and delivers what it emits.
-    /// Returns the operator's answer, and whether it emitted anything.
+    /// If `draining` is set, a source ends as if its input had ended. Returns the operator's
+    /// answer, and whether it emitted anything.
     pub(super) fn call(
         &mut self,
         position: usize,
@@ -33,6 +34,7 @@ impl Stage {
         waker: &Waker,
         draining: bool,
     ) -> Result<(Flow, bool)> {
+        // The probe shows the job's monitoring what the stage is doing.
         self.probe.activity.store(position, Relaxed);
         let (upstream, downstream) = self.operators.split_at_mut(position + 1);
         let running = &mut upstream[position];
@@ -81,6 +83,8 @@ impl Stage {
             }
             let emitted = !cx.emitted.is_empty();
             for (output, mut batch) in cx.emitted.drain(..) {
+                // With the runner's extra checks on, a router encodes and decodes each batch, so
+                // that tests notice any data that serialization loses.
                 if let Destination::Links {
                     round_trip: Some(batch_codec),
                     ..
@@ -97,6 +101,8 @@ impl Stage {
                         whole_firings: true,
                         ..
                     } => {
+                        // The batch is held until the rest of its firing can be sent with it. A
+                        // router's outputs are consecutive links, starting at `first`.
                         self.delayed_batches[first + output].push(batch);
                         self.is_delaying = true;
                     }
@@ -142,8 +148,8 @@ impl Stage {
     }
 }
 
-/// Returns the script step that a batch ends with, if the batch was made by one script step. Only
-/// the batch's last three control messages (markers between elements, such as watermarks) are
+/// Returns the number of the script step whose marker is at the end of a batch, if there is one.
+/// Only the batch's last three control messages (markers between elements, such as watermarks) are
 /// searched.
 pub(super) fn last_script_step(batch: &AnyBatch) -> Option<u64> {
     batch

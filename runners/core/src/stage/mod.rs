@@ -8,8 +8,10 @@
 //! at once: the retractions that cancel its earlier panes, and its new pane. All the elements that
 //! result from one batch of panes wait before such a shuffle until the last of them is ready.
 //!
-//! A *router* is an operator that sends elements to a later stage. A *script step* is one action of
-//! a test script, which a test source marks with a control message.
+//! A *batch* is a group of elements that moves between operators as a unit, like a Beam bundle. A
+//! *router* is an operator that sends elements to a later stage. A *script step* is one entry of a
+//! test input, such as an element or a watermark advance. The test source marks each script step
+//! with a control message.
 //!
 //! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
 //! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline. A
@@ -81,7 +83,10 @@ pub struct Stage {
     /// is empty unless the plan's `follows_script_order` is set, which makes the stage take the
     /// senders' messages in the script's order.
     sender_script_positions: Vec<Option<u64>>,
+    /// The log messages for whoever operates the job, until the runner takes them.
     notices: Vec<String>,
+    /// The replies that tell senders which have stopped being idle what watermark this stage has
+    /// reached, until the runner takes them.
     wakeup_replies: Vec<WakeupReply>,
     /// The wall-clock time of the latest piece of work.
     now: Timestamp,
@@ -102,12 +107,15 @@ pub struct Stage {
     pub(crate) script_step: u64,
     /// The positions of the operators that have been opened and not finished.
     open_operators: std::ops::Range<usize>,
+    /// The progress of the checkpoint barrier that is passing through the stage.
     alignment: BarrierAlignment,
-    /// The sampler that keeps a few panes, with which a restore detects changed closures. It is
-    /// `None` unless the job has checkpoints, and the stage passes one grouping's retractions on to
-    /// another grouping.
+    /// The sampler that keeps a few panes, with which a restore detects that the user's closures
+    /// have changed. It is `None` unless the job has checkpoints, and the stage passes the
+    /// retractions of one grouping (a step that groups by key and window) on to another grouping.
     sampling: Option<PaneSampler>,
+    /// The context of the current run of the job, which the job's operators share.
     attempt: Attempt,
+    /// The shared memory in which the stage shows the job's monitoring what it is doing.
     probe: Arc<StageProbe>,
 }
 
@@ -160,8 +168,8 @@ enum Destination {
         /// Whether batches are held until their whole firing can be sent as one message.
         whole_firings: bool,
         /// The codec with which each batch is encoded and decoded again before it is sent, if the
-        /// runner has extra checks on, as `direct` does. Tests then notice any data that
-        /// serialization loses.
+        /// runner has extra checks on, as the test runner `direct` does. Tests then notice any data
+        /// that serialization loses.
         round_trip: Option<BatchCodec>,
     },
 }
@@ -208,7 +216,8 @@ impl Stage {
             }
             // An idle sender has no input, and is left out of the merged watermark, as in Flink.
             // Each time that the sender stops being idle, it gets a *wakeup reply* with the merged
-            // watermark.
+            // watermark. The sender needs that watermark to tell which elements are on time, before
+            // it resumes combining ahead of the shuffle.
             let control_messages = &mut batch.columns.control_messages;
             let wakeups = control_messages
                 .iter()
@@ -222,6 +231,7 @@ impl Stage {
             };
             self.wakeup_replies
                 .extend(std::iter::repeat_n(reply, wakeups));
+            // A blank batch has neither elements nor control messages.
             if !batch.is_blank() {
                 queue.push_back((input, batch));
             }
@@ -288,7 +298,7 @@ impl Stage {
         self.watermark
     }
 
-    /// Does a bounded piece of work: about one batch, through all the stage's steps. If `draining`
+    /// Does one short piece of work: about one batch, through all the stage's steps. If `draining`
     /// is set, the stage's source ends.
     pub fn work(&mut self, now: Timestamp, waker: &Waker, draining: bool) -> Result<Activity> {
         self.now = now;
@@ -324,6 +334,8 @@ impl Stage {
                 running.flow = Flow::More;
             }
         }
+        // `barrier` is set once a checkpoint's barrier has arrived from every sender, or the runner
+        // has begun the checkpoint here.
         let barrier = self.alignment.due(self.open_senders);
         // A source always has more to do, so the source is skipped until the barrier has passed.
         let skips_source = barrier.is_some() && self.reads_source;

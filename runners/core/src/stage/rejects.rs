@@ -1,10 +1,10 @@
 //! Writes a sink's *rejects* (dead letters: the records that the sink cannot write) immediately,
 //! instead of sending them through the job's queues.
 //!
-//! A sink's server, such as a database, rejects some records only at a commit. By then the
-//! checkpoint is already durable, and the job's tasks may have finished. So the steps that read the
-//! rejects are run on the caller's thread, and their sinks commit before the rejecting sink does. A
-//! crash between the two commits repeats those rejects, and loses none.
+//! A sink's server, such as a database, rejects some records only when the sink commits its output.
+//! By then the checkpoint is already durable, and the job's tasks may have finished. So the steps
+//! that read the rejects are run on the caller's thread, and their sinks commit before the
+//! rejecting sink does. A crash between the two commits repeats those rejects, and loses none.
 //!
 //! An operator answers each call with a `Flow`: `Ready` if it has processed all its input, `More`
 //! if it must be resumed to emit more, and `Pending` if it waits for its waker or its deadline.
@@ -23,7 +23,7 @@ use panewise_sdk::sink::{Epoch, SinkInfo};
 use panewise_sdk::{Error, Result};
 
 /// The barrier with which rejects are flushed. Rejects belong to no checkpoint, so its number is
-/// below that of every checkpoint.
+/// below that of every checkpoint. `closes` makes sinks finish their output, such as open files.
 const REJECTS_BARRIER: Barrier = Barrier {
     id: 0,
     closes: true,
@@ -57,13 +57,16 @@ pub(crate) fn attempt_for_step(
     }
     let mut attempt = attempt.clone();
     attempt.rejects = rejects;
+    // On a cluster, `remote` sends a step's output back to the submitting program, and so must know
+    // the step.
     if let Some(remote) = &mut attempt.remote {
         remote.step = step;
     }
     attempt
 }
 
-/// Runs the steps downstream of a sink's rejects.
+/// Runs the steps downstream of a sink's rejects. A `Port` is one output of one step, and a sink's
+/// rejects are its output 0.
 struct RejectBranch {
     graph: Graph,
     tuning: Tuning,
@@ -77,6 +80,7 @@ impl RejectBranch {
         let Some((&last, others)) = consumers.split_last() else {
             return Ok(());
         };
+        // An output that has several consumers has a function that copies its batches.
         if let Some(clone) = self.graph.steps()[port.step].outputs[port.output] {
             for &step in others {
                 self.run(step, clone(&batch))?;
@@ -100,6 +104,7 @@ impl RejectBranch {
     /// Returns the emitted batches, each with the number of its output.
     fn run_operator(&self, index: usize, batch: AnyBatch) -> Result<Vec<(usize, AnyBatch)>> {
         let step = &self.graph.steps()[index];
+        // A `Fused` step is one that needs no shuffle.
         let (StepBody::Fused(factory) | StepBody::Sink(factory, _)) = &step.body else {
             return Err(Error::failed("this step cannot take the rejects of a sink"));
         };
@@ -121,6 +126,7 @@ impl RejectBranch {
             info.guarantee = Some(Guarantee::AtLeastOnce);
             info
         });
+        // The operator has one input. The 0 matters only to an operator that feeds a shuffle.
         let mut setup = step.setup(1, 0, instance);
         setup.sink = at_least_once.as_ref();
 
@@ -131,7 +137,8 @@ impl RejectBranch {
         let mut snapshot = Snapshot::new(REJECTS_BARRIER, SystemTime::now().into());
         operator.snapshot(&mut snapshot)?;
         // A sink that publishes only when the job ends lists its staged output in `items`. No
-        // checkpoint has these items, so `append` adds them to the output of that final commit.
+        // checkpoint has these items, so `append` adds them to the output that the sink publishes
+        // at the end. The `Epoch` only carries the items to the sink.
         if let StepBody::Sink(_, sink) = &step.body
             && !snapshot.items.is_empty()
         {

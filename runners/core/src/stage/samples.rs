@@ -1,9 +1,11 @@
-//! Detects a change in the closures between a retracting grouping and the next grouping. After such
-//! a change, a retraction would no longer cancel what its pane added.
+//! Detects a change in the closures between a retracting grouping and the next grouping. A pane and
+//! its later retraction both pass through those closures. After a change, the closures would turn
+//! the retraction into different elements than they turned the pane into, so the two would no
+//! longer cancel.
 //!
 //! While the job runs, a stage samples a few of its grouping's batches of panes, with a digest of
-//! what each batch has become when it reaches each later grouping. A restore sends the same batches
-//! through the new code, in a *trial* copy of the stage, and compares the digests.
+//! the elements that the closures make from each batch for each later grouping. A restore sends the
+//! same batches through the new code, in a *trial* copy of the stage, and compares the digests.
 //!
 //! A *grouping* is a step that groups by key and window. A *retracting grouping* cancels each
 //! earlier pane with a *retraction* (a negated copy) before it emits the next. A *digest* is a hash
@@ -35,8 +37,8 @@ const MAX_SAMPLE_BYTES: usize = 64 << 10;
 pub(super) struct PaneSampler {
     /// The functions that encode and decode the grouping's panes.
     root: Sampler,
-    /// By operator position: the sampler of the operator's step, if the operator is the router of a
-    /// grouping that takes retractions.
+    /// For each operator of the stage that routes retractions to a later grouping, the functions
+    /// that compute a digest of that grouping's input. The entry is `None` for other operators.
     consumers: Vec<Option<Sampler>>,
     /// How many more panes to sample before the next checkpoint.
     wanted: usize,
@@ -169,7 +171,8 @@ impl Operator for StubOperator {
 
 impl Stage {
     /// Takes over a checkpoint's samples, and runs each through the current closures. Fails if a
-    /// sample's digest has changed at a later grouping for which `depends` returns true.
+    /// sample's digest has changed at a later grouping that has restored state from the old
+    /// closures. Given the position of a grouping's step, `depends` says whether that is so.
     pub(crate) fn inherit_samples(
         &mut self,
         plan: &Plan,
@@ -194,6 +197,7 @@ impl Stage {
             }
         }
         let mut trial = Self::build(plan, stage, 0, attempt)?;
+        // The first operator, the grouping, is replaced by a stub that passes the sampled panes on.
         for (position, node) in trial.operators.iter_mut().enumerate() {
             if position == 0 || !is_needed[position] {
                 node.operator = Box::new(StubOperator {

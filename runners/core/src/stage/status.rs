@@ -1,4 +1,5 @@
-//! How a stage publishes its status to its probe.
+//! How a stage publishes its operators' statuses, such as their watermarks and state sizes, to its
+//! probe.
 //!
 //! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *probe*
 //! is the shared memory in which a stage shows what it is doing. An *observer* is code that watches

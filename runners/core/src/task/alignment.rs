@@ -92,6 +92,7 @@ impl WatermarkAligner {
             self.recent_watermarks.pop_front();
         }
         self.recent_watermarks.push_back(watermark.as_micros());
+        // A reader whose watermark has not started to advance holds no other reader back.
         self.publish(if watermark == Timestamp::MIN {
             i64::MAX
         } else {

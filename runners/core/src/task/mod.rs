@@ -2,14 +2,15 @@
 //! steps between two shuffles, like an operator chain in Flink. Every in-process runner schedules
 //! tasks.
 //!
-//! Across a shuffle, each sending task has a bounded queue of its own to each receiving task. A
+//! Across a shuffle, each sending task has a fixed-size queue of its own to each receiving task. A
 //! task takes no input while it has an unsent message, which is how a slow step applies
 //! backpressure to the sources.
 //!
-//! A *turn* is one bounded piece of a task's work. A *reader* is a task that reads a source. A
-//! stage's *deadline* is the wall-clock time at which it has work to do even without input. The
-//! *coordinator* takes the checkpoints of a job that runs in one process, and restarts that job. An
-//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//! A *turn* is one short piece of a task's work, on about one *batch* (a group of elements, like a
+//! Beam bundle). A *reader* is a task that reads a source. A stage's *deadline* is the wall-clock
+//! time at which it has work to do even without input. The *coordinator* takes the checkpoints of a
+//! job that runs in one process, and restarts that job. An *attempt* is one run of the job, from a
+//! start or a restore until the job ends or fails.
 //!
 //! Some runners work in *rounds*: the sources read a fixed number of batches, and then the later
 //! stages process those batches.
@@ -63,8 +64,8 @@ pub enum Clock {
     /// The machine's clock, with the Tokio runtime for timers and for the I/O of the async streams
     /// that users' sources read.
     Machine(Handle),
-    /// A time in microseconds that a simulator sets. The simulator polls tasks without being woken,
-    /// so they need no timers.
+    /// A time in microseconds that the test kit sets when it simulates a job. The test kit polls
+    /// tasks without being woken, so they need no timers.
     Simulated(Arc<AtomicI64>),
 }
 
@@ -220,6 +221,7 @@ impl ActiveTask {
         {
             self.stage.begin_checkpoint(barrier);
         }
+        // A draining job ends its sources, so that every window fires and the job finishes.
         let draining = signals.control.is_draining();
         if !draining
             && !self.stage.is_checkpointing()
@@ -268,6 +270,7 @@ impl ActiveTask {
                 Activity::NeedsInput => match self.poll_receive(cx) {
                     Poll::Ready(Some((sender, message))) => {
                         self.stage.push(sender, message);
+                        // If the sender has stopped being idle, tell it this stage's watermark.
                         self.stage.deliver_wakeup_replies();
                         continue;
                     }
@@ -356,12 +359,12 @@ pub fn connect(
         .collect();
     let mut stages = Vec::new();
     let mut task_count = 0;
-    for (number, (layout, instances)) in plan.stages.iter().zip(instances).enumerate() {
+    for (number, (stage_plan, instances)) in plan.stages.iter().zip(instances).enumerate() {
         let mut tasks = Vec::new();
         for (index, stage) in instances.into_iter().enumerate() {
             let mut outbound = Vec::new();
-            for exit in layout.target_stages() {
-                for queues in &mut inbound[exit] {
+            for target_stage in stage_plan.target_stages() {
+                for queues in &mut inbound[target_stage] {
                     // A channel holds one message for its sender on top of its capacity.
                     let (sender, receiver) = channel(plan.buffer() - 1);
                     outbound.push(sender);
