@@ -2,9 +2,9 @@
 //! to this program, such as for `collect` and standard output, and keeps the job's metrics.
 //!
 //! That side is called the *client*. The *leader* is the one process of a cluster job that starts
-//! the workers and commits the sinks. A *worker* runs one parallel instance of a stage (a chain of
-//! steps between two shuffles). An *attempt* is one run of the job, from a start or a restore until
-//! the job ends or fails.
+//! the workers and commits the sinks. A *worker* is a process that runs one parallel instance of a
+//! stage (a chain of steps between two shuffles). An *attempt* is one run of the job, from a start
+//! or a restore until the job ends or fails.
 
 use std::io::{ErrorKind::BrokenPipe, Write};
 use std::sync::{Arc, Mutex};
@@ -36,7 +36,7 @@ pub enum JobEvent {
     Output {
         /// The position of the sink's step.
         step: usize,
-        /// The bytes for the sink's `Publish::receive`.
+        /// The encoded output, which the client passes to the sink's method `receive`.
         bytes: Encoded,
     },
     /// A worker's closures have printed these bytes.
@@ -74,7 +74,9 @@ pub trait ClientLink: Send + Sync {
 pub struct Client {
     plan: Arc<Plan>,
     control: ControlHandle,
+    /// The context that the sinks are called with.
     attempt: Mutex<Attempt>,
+    /// How the job has ended, once the leader has said so.
     ending: Mutex<Option<Ending>>,
 }
 
@@ -98,7 +100,8 @@ impl Client {
 
     /// Calls each sink that writes in the submitting program, which is each sink whose `Reach` is
     /// not `Anywhere`. A sink's `Epoch` argument normally lists the output that it has staged for a
-    /// checkpoint, and here lists none.
+    /// checkpoint, and here lists none. `is_last` tells the sinks that the job is finishing for
+    /// good.
     fn call_sinks(
         &self,
         is_last: bool,
@@ -119,6 +122,7 @@ impl Client {
         Ok(())
     }
 
+    /// Begins an attempt that has restored checkpoint `restored`, and prepares the sinks.
     fn start(&self, restored: u64, counts: Vec<Counts>) -> Result<()> {
         lock(&self.attempt).restored = restored;
         let mut totals = self.plan.metrics().lock();
@@ -130,6 +134,8 @@ impl Client {
         Ok(())
     }
 
+    /// Records how the job has ended. Then seals the sinks (makes their output durable), and
+    /// commits them (makes their output visible).
     fn end(&self, ending: Ending) -> Result<()> {
         // If the job restarts after its last commit, the leader reports the end a second time.
         if self.ending().is_some() {

@@ -8,11 +8,11 @@
 //! `request` number is answered by a [`ChildFrame::Done`] with the same number.
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
-//! code inside the engine, which starts the user's program as child processes. A *worker* runs one
-//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the one
-//! process of a cluster job that starts the workers and commits the sinks. The *planner* is a short
-//! run of the program that decides how many instances each stage has. The *layout* is the planner's
-//! decision.
+//! code inside the engine, which starts the user's program as child processes. A *worker* is a
+//! child process that runs one parallel instance of a stage (a chain of steps between two
+//! shuffles). The *leader* is the one process of a cluster job that starts the workers and commits
+//! the sinks. The *planner* is a short run of the program that decides how many instances each
+//! stage has. The *layout* is the planner's decision.
 //!
 //! A child has two sockets. The *data socket* carries the child's input and all that the child
 //! sends. The *control socket* carries the host's frames that must not wait behind input.
@@ -83,9 +83,9 @@ pub enum HostFrame {
     },
     /// A record that another process has sent.
     Record(Vec<u8>),
-    /// An aligned barrier. For a worker, `is_savepoint` is set only if the job stops there. The
-    /// leader answers with its state, and a worker waits for [`Resume`](Self::Resume) after its
-    /// answer.
+    /// An aligned barrier. For the leader, `is_savepoint` marks any savepoint. For a worker, it
+    /// marks only a savepoint at which the job stops. The leader answers with its state, and a
+    /// worker waits for [`Resume`](Self::Resume) after its answer.
     Barrier {
         request: i32,
         checkpoint: u64,
@@ -98,11 +98,11 @@ pub enum HostFrame {
     Stored { request: i32, checkpoint: u64 },
     /// On the control socket: the engine has its snapshot, and the worker may go on.
     Resume,
-    /// On the control socket: one entry in answer to [`ChildFrame::Fetch`].
+    /// On the control socket: one entry of keyed state, in answer to [`ChildFrame::Fetch`].
     Entry { number: u64, entry: Vec<u8> },
     /// On the control socket: all the entries in answer to a `Fetch` have been sent.
     EndOfEntries,
-    /// On the control socket: the answer to [`ChildFrame::Relay`].
+    /// On the control socket: the submitting program's answer to [`ChildFrame::Relay`].
     RelayAnswer(Vec<u8>),
 }
 
@@ -117,15 +117,18 @@ pub enum ChildFrame<'a> {
     },
     /// Answers a request.
     Done { request: i32, answer: Cow<'a, [u8]> },
-    /// See [`KeyedStateStore::put`](crate::KeyedStateStore::put).
+    /// Adds a numbered entry to the engine's keyed state for a key group. See
+    /// [`KeyedStateStore::put`](crate::KeyedStateStore::put).
     Put {
         key_group: usize,
         number: u64,
         entry: Cow<'a, [u8]>,
     },
-    /// See [`KeyedStateStore::remove_below`](crate::KeyedStateStore::remove_below).
+    /// Removes a key group's entries whose numbers are below `number`. See
+    /// [`KeyedStateStore::remove_below`](crate::KeyedStateStore::remove_below).
     Trim { key_group: usize, number: u64 },
-    /// See [`KeyedStateStore::fetch`](crate::KeyedStateStore::fetch).
+    /// Asks for all of a key group's entries. See
+    /// [`KeyedStateStore::fetch`](crate::KeyedStateStore::fetch).
     Fetch { key_group: usize },
     /// The worker's watermark, which only the engine's monitoring uses.
     Watermark { millis: i64 },

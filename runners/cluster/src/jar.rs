@@ -26,13 +26,15 @@ pub struct Jar(ZipWriter<Cursor<Vec<u8>>>);
 
 impl Jar {
     /// Starts from the host's own jar, and adds the entries `program`, `manifest` and `arguments`.
-    /// `binary` is the program's build for the cluster, which `binary_flag` lets the user choose.
+    /// `binary` is the program's executable for the cluster. `binary_flag` is the command-line flag
+    /// with which the user chooses that file, and is only quoted in an error.
     pub fn new(host: &[u8], job: &JobContext, binary: &Path, binary_flag: &str) -> Result<Self> {
         let program = std::fs::read(binary).map_err(|error| {
             let cause = format!("{} cannot be sent to the cluster: {error}", binary.display());
             Error::refused("invalid_option", cause)
                 .help(format_args!("build the program for the cluster's machines, and name that file with {binary_flag}"))
         })?;
+        // The program may have set other arguments for its processes on the cluster (the workers).
         let arguments = match &job.plan.options().workers.arguments {
             Some(arguments) => arguments.clone(),
             None => process_arguments()?,

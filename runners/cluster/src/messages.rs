@@ -4,14 +4,15 @@
 //! record = key group of the receiver (1 byte), number of elements (4 bytes), sender (4 bytes), content
 //! ```
 //!
-//! A data record's content is a sequence of batches, or nothing if its sender has ended. A control
-//! record has no sender, and its content is a [`Command`] or a [`WorkerReport`].
+//! A data record's content is a sequence of batches, or nothing if its sender has ended. A *batch*
+//! is a group of elements, like a Beam bundle. A control record has a placeholder for its sender,
+//! and its content is a [`Command`] or a [`WorkerReport`].
 //!
-//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
-//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the one
-//! process of a cluster job that starts the workers and commits the sinks. The *client* is the
-//! program that submitted the job. An *attempt* is one run of the job, from a start or a restore
-//! until the job ends or fails.
+//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* is a process
+//! that runs one parallel instance of a stage (a chain of steps between two shuffles). The *leader*
+//! is the one process of a cluster job that starts the workers and commits the sinks. The *client*
+//! is the program that submitted the job. An *attempt* is one run of the job, from a start or a
+//! restore until the job ends or fails.
 
 use panewise_runner::checkpoint::matching::MatchedState;
 use panewise_runner::metrics::RemoteMetrics;
@@ -61,8 +62,8 @@ pub trait Transport: Send + Sync {
     }
 }
 
-/// Returns the instance that a record is for, among this many instances of its stage. That is the
-/// owner of the key group in the record's first byte.
+/// Returns the instance that a record is for, if the receiving stage has `instances` instances.
+/// That instance is the owner of the key group in the record's first byte.
 pub fn receiver_of(record: &[u8], instances: usize) -> Option<usize> {
     // `KeyGroups` is a bit mask, with one bit for each key group.
     let group = 1_u128.checked_shl((*record.first()?).into())?;
@@ -96,7 +97,8 @@ pub(crate) struct WorkerStart {
     /// Whether the stage's source resumes from stored positions, and is not being read for the
     /// first time.
     pub(crate) is_resumed: bool,
-    /// The location of a local runner's checkpoint, if the keyed state must be imported from there.
+    /// The path or URL of a checkpoint that a single-process runner wrote, if the keyed state must
+    /// be imported from there.
     pub(crate) import_from: Option<String>,
 }
 
@@ -125,18 +127,22 @@ impl AttemptIds {
 /// workers.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WorkerReport {
+    /// The worker's part of a checkpoint, without its keyed state.
     Snapshot {
         worker: usize,
         snapshot: TaskSnapshot,
         /// Whether the worker reads a source, and has been told to end that source.
         is_draining: bool,
     },
+    /// The worker's latest metrics.
     Metrics {
         worker: usize,
         metrics: RemoteMetrics,
     },
+    /// The worker asks for a checkpoint ahead of the interval.
     WantsCheckpoint,
-    /// A reply for the leader to pass on to the workers that send to the reply's step.
+    /// The worker's watermark, for the leader to pass on as `Command::Wakeup` to the workers that
+    /// send to the reply's step.
     Wakeup(WakeupReply),
     /// An event for the leader to pass on to the client.
     Event(JobEvent),
@@ -144,6 +150,7 @@ pub(crate) enum WorkerReport {
 
 /// The connection from one worker to one instance of a later stage.
 pub(crate) struct Link {
+    /// The receiver's stage.
     stage: usize,
     /// A key group that the receiver owns.
     key_group: u8,
@@ -161,6 +168,8 @@ fn header(key_group: u8, elements: usize, sender: u32) -> Vec<u8> {
     .concat()
 }
 
+/// Returns the lowest key group that instance `index` of a stage owns. A record with that key group
+/// reaches that instance.
 fn first_key_group(plan: &Plan, stage: usize, index: usize) -> u8 {
     KeyGroups::of_instance(index, plan.stages()[stage].instances)
         .0
@@ -183,6 +192,7 @@ fn input_codec(plan: &Plan, stage: usize) -> Result<BatchCodec> {
 pub(crate) fn links(plan: &Plan, stage: usize, index: usize) -> Result<Vec<Link>> {
     let mut links = Vec::new();
     for (position, node) in plan.stages()[stage].nodes.iter().enumerate() {
+        // Only an operator that sends into a shuffle has a `target_stage`.
         let Some(next_stage) = node.target_stage else {
             continue;
         };

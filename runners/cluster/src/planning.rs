@@ -3,7 +3,8 @@
 //!
 //! A sink's `Reach` says where its output can be written: in any process (`Anywhere`), in the
 //! submitting program's standard output or memory (`Console`, `Memory`), or only in memory that its
-//! writers share (`Local`). `Error::refused` makes a validation error.
+//! writers share (`Local`). `Error::refused` makes a validation error. A job is `Attached` if the
+//! submitting program stays to receive its output.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -78,6 +79,7 @@ fn check_step(step: &Step, plan: &Plan) -> Option<Error> {
 /// and every process of the job then makes its plan from the layout.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
+    /// The parallelism of the steps that do not set their own.
     parallelism: usize,
     /// The number of instances of each source, by the position of its step.
     readers: BTreeMap<usize, usize>,
@@ -90,9 +92,11 @@ impl Layout {
             let cause = format!("the cluster's parallelism of {parallelism} cannot be used");
             return Err(Error::refused("invalid_option", cause).help("give a number from 1 to 128"));
         }
+        // `None` makes planning ask each source for its number of instances.
         let plan = plan.replan(parallelism, None)?;
         let mut readers = BTreeMap::new();
         for (number, stage) in plan.stages().iter().enumerate() {
+            // A stage's root is its first step, which is `nodes[0]`.
             if plan.root(number).source().is_some() {
                 readers.insert(stage.nodes[0].step, stage.instances);
             }

@@ -6,9 +6,10 @@
 //! for one checkpoint. The checkpoint's description (its *manifest*) lists the segments, so a
 //! missing entry is noticed.
 //!
-//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* runs one
-//! parallel instance of a stage (a chain of steps between two shuffles). The *leader* is the
-//! process that builds the manifests. `KeyGroups` is a bit mask, with one bit for each key group.
+//! The *engine* is the cluster system that runs the job, such as Flink. A *worker* is a process
+//! that runs one parallel instance of a stage (a chain of steps between two shuffles). The *leader*
+//! is the process that builds the manifests. `KeyGroups` is a bit mask, with one bit for each key
+//! group.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -40,12 +41,14 @@ pub trait KeyedStateStore {
     fn fetch(&self, key_group: usize) -> Result<BTreeMap<u64, Vec<u8>>>;
 }
 
+/// One worker's log, which holds the keyed state of the first step of its stage.
 pub(crate) struct StateLog {
     store: Box<dyn KeyedStateStore>,
     /// The name of the step whose state this is.
     step_name: String,
     /// The number of the step's *shared table*, if it has one. A table is a numbered map of keyed
-    /// state, and every instance restores the shared table in full, whichever key groups it owns.
+    /// state, and every instance restores the shared table in full, whichever key groups it owns. A
+    /// step with a side input has such a table.
     shared_table: Option<usize>,
     /// The key groups that the worker owns.
     groups: KeyGroups,
@@ -83,13 +86,16 @@ impl StateLog {
         mem::take(&mut self.new_segments)
     }
 
-    /// Adds those of the records that are in `groups` and that the worker owns.
+    /// Adds a segment for `checkpoint`, with those of the encoded `records` whose key group is in
+    /// `groups` and is owned by this worker.
     pub(crate) fn append(
         &mut self,
         checkpoint: u64,
         records: &[u8],
         groups: KeyGroups,
     ) -> Result<()> {
+        // There is no file on a cluster, so `file` holds the step's name, and the checksum is
+        // unused.
         let mut segment = LogSegment {
             file: self.step_name.clone(),
             checkpoint,

@@ -7,7 +7,9 @@
 //! such as a timer, that keeps a step's output watermark back. A *grouping* is a step that groups
 //! by key and window. A *worker* is one parallel instance of a stage (a chain of steps between two
 //! shuffles). A split is *silent* while it emits no elements. As in Flink, a split becomes *idle*
-//! after a set time of silence, and the watermark then ignores it.
+//! after a set time of silence, and the watermark then ignores it. An element is *too late* if its
+//! window had expired. A time `is_finite` if it is a real instant, and not the start or the end of
+//! time.
 
 use std::time::Duration;
 
@@ -74,6 +76,7 @@ pub(crate) fn diagnose(plan: &Plan, job: &JobStats) -> Vec<Finding> {
             let is_awaited = step.source().is_some() && is_watermark_awaited(plan, job, index);
             findings.extend(silent_split(step, stats, is_awaited));
         }
+        // `has_left_idleness` says that a split of a source has emitted elements after it was idle.
         let idle_split_resumed = graph
             .upstream(index)
             .any(|upstream| job.steps[upstream].status.has_left_idleness);
@@ -176,6 +179,8 @@ fn silent_split(step: &Step, stats: &StepStats, is_awaited: bool) -> Option<Find
 
 /// Reports a step whose state has held back its output watermark for a while.
 fn held_watermark(step: &Step, stats: &StepStats) -> Option<Finding> {
+    // `hold` is the time at which the watermark is held, and `holder` describes the state that
+    // holds it.
     let (hold, holder) = stats.status.hold.as_ref()?;
     let held_for = stats.held_since?.elapsed();
     if held_for < MIN_STALL {
@@ -190,8 +195,8 @@ fn held_watermark(step: &Step, stats: &StepStats) -> Option<Finding> {
         text += &format!(", although the input watermark has reached {input}");
     }
     let mut finding = new_finding(Symptom::HeldWatermark, step, text);
-    let is_followed_by_grouping = step.needs.progress;
-    if is_followed_by_grouping {
+    let is_watermark_used_downstream = step.needs.progress;
+    if is_watermark_used_downstream {
         finding.help = Some("the windows of later steps wait until this hold is released".into());
         finding.is_problem = true;
     }
@@ -200,6 +205,8 @@ fn held_watermark(step: &Step, stats: &StepStats) -> Option<Finding> {
 
 /// Reports a session that is so much longer than its gap that it will probably never close.
 fn open_session(step: &Step, stats: &StepStats) -> Option<Finding> {
+    // These are the longest open session, and the window of the element that last extended it. The
+    // length of that window is the session gap.
     let [session, last_element_window] = stats.status.session?;
     let length = time_between(session.start, session.end);
     let gap = time_between(last_element_window.start, last_element_window.end);
@@ -229,7 +236,9 @@ fn open_session(step: &Step, stats: &StepStats) -> Option<Finding> {
 fn late_data(step: &Step, stats: &StepStats, idle_split_resumed: bool) -> Option<Finding> {
     let lateness = &stats.status.delays;
     let dropped = stats.drops.map_or(0, |drops| drops.count);
-    // An element's lateness is measured against the watermark of its own worker, so the
+    // `lateness.late` counts the measured elements that came after their window's end, and
+    // `lateness_for` returns the allowed lateness that would keep a given share of all measured
+    // elements. An element's lateness is measured against the watermark of its own worker, so the
     // measurements may not account for every drop.
     let text = if lateness.late > 0 && lateness.late >= dropped {
         let allowed = step.input.strategy.lateness;
@@ -290,6 +299,7 @@ fn hot_key(step: &Step, stats: &StepStats) -> Option<Finding> {
     }
 
     let share = format_percent(top.share);
+    // `fast_paths` names the optimisations that the step uses.
     if stats.status.fast_paths.contains("pre-combining") {
         let text = format!("one key has {share} of the input, but is combined before the shuffle");
         return Some(new_finding(Symptom::HotKey, step, text));
@@ -307,6 +317,7 @@ fn hot_key(step: &Step, stats: &StepStats) -> Option<Finding> {
 /// Reports what a step's next output waits for. The finding is never a problem.
 fn next_window(step: &Step, stats: &StepStats) -> Option<Finding> {
     let watermark = stats.input_watermark?;
+    // `END` is the end of the global window, so the step's input has ended.
     if watermark >= Timestamp::END {
         return None;
     }
@@ -338,6 +349,8 @@ fn next_window(step: &Step, stats: &StepStats) -> Option<Finding> {
 
 /// Reports the step that takes the most time, if the job is saturated.
 fn bottleneck(plan: &Plan, job: &JobStats) -> Option<Finding> {
+    // `busy` is the greatest share of time that any worker spends in a step, and `blocked` is the
+    // greatest share for which any of the step's workers is under back pressure.
     let (step, stats) = plan
         .graph()
         .steps()

@@ -40,6 +40,7 @@ use server::Server;
 
 /// The console of one job. It runs beside the job as the job's [`Observer`].
 pub struct Console {
+    /// The part that samples the job, and keeps its statistics and its diagnosis.
     monitor: Arc<Monitor>,
     /// The server, if `--ui` is given.
     server: Option<Arc<Server>>,
@@ -49,10 +50,12 @@ pub struct Console {
 }
 
 impl Console {
-    /// Attaches a console to a plan that is about to run, and binds the address of `--ui`.
+    /// Attaches a console to a plan (a validated pipeline) that is about to run, and binds the
+    /// address of `--ui`.
     pub fn new(plan: &Arc<Plan>, owns_process: bool) -> Result<Self> {
         let mut server = None;
-        // The worker processes of a cluster serve no page.
+        // The worker processes of a cluster serve no page. Only those processes have a
+        // `worker_payload`.
         if let Some(address) = &plan.options().ui
             && worker_payload().is_none()
         {

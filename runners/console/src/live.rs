@@ -7,7 +7,8 @@
 //!
 //! An *attempt* is one run of the job, from a start or a restore until the job ends or fails. A
 //! watermark *hold* is state, such as a timer, that keeps a step's output watermark back. A
-//! *grouping* is a step that groups by key and window.
+//! *grouping* is a step that groups by key and window. `totals` is the job's metrics, which include
+//! the probes. A probe's `nodes` are the operators of its stage.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,7 +28,8 @@ use serde::Serialize;
 const MAX_ACTIVITY_SAMPLES: usize = 80;
 /// The number of updates over which rates are computed. They cover two seconds.
 const MAX_COUNT_SNAPSHOTS: usize = 4;
-/// The number of keys that each router (the sending side of a shuffle) picks between two samples.
+/// The number of keys that each router (the operator that sends elements into a shuffle) picks from
+/// its elements between two samples of the probes. The keys show which are hot.
 const KEYS_PER_SAMPLE: usize = 8;
 /// The number of sampled keys that are kept for each step.
 const MAX_SAMPLED_KEYS: usize = 1024;
@@ -42,7 +44,8 @@ pub(crate) struct JobStats {
     /// The statistics of each step, in the graph's order. Empty before the first update.
     pub(crate) steps: Vec<StepStats>,
     /// The share of time for which the busiest worker is busy. If the sum of all workers' shares,
-    /// divided by the parallelism, is greater, the load is that instead.
+    /// divided by the parallelism, is greater, the load is that instead. The workers of several
+    /// stages can share one thread, so their shares can add up.
     pub(crate) load: f64,
     /// The start of the checkpoint that is not yet committed, if there is one.
     pub(crate) checkpoint_began: Option<Instant>,
@@ -66,7 +69,9 @@ struct CountSnapshot {
 /// The live statistics of one step, over all its instances.
 #[derive(Default)]
 pub(crate) struct StepStats {
+    /// What the step's operators last published, such as their watermarks and state sizes.
     pub(crate) status: OperatorStatus,
+    /// The step's counts of elements (received, emitted, late and so on).
     pub(crate) counts: Counts,
     /// Elements received per second.
     pub(crate) input_rate: f64,
@@ -83,7 +88,8 @@ pub(crate) struct StepStats {
     pub(crate) workers: usize,
     /// The moment since which the same watermark hold has held back the output watermark.
     pub(crate) held_since: Option<Instant>,
-    /// The elements that this attempt has dropped as too late, if there are any.
+    /// The elements that this attempt has dropped because their windows had expired, if there are
+    /// any.
     pub(crate) drops: Option<Drops>,
     /// The latest keys that were sampled from the step's input, oldest first.
     sampled_keys: VecDeque<Encoded>,
@@ -235,6 +241,7 @@ impl JobStats {
             push_bounded(samples, probe.activity.load(Relaxed), MAX_ACTIVITY_SAMPLES);
             probe.wants_status.fetch_or(asks_for_status, Relaxed);
             for operator in &probe.nodes {
+                // `wanted` is the number of keys that the operator should still sample.
                 operator.wanted.fetch_max(KEYS_PER_SAMPLE, Relaxed);
             }
         }
@@ -314,6 +321,8 @@ impl JobStats {
             for (position, operator) in probe.nodes.iter().enumerate() {
                 let stats = &mut self.steps[operator.step];
                 stats.busy = stats.busy.max(share_of(position));
+                // A router belongs to the step that it sends to, but runs in the stage before that
+                // step, so it is not one of that step's instances.
                 if !operator.is_router {
                     stats.blocked = stats.blocked.max(blocked);
                     stats.workers += 1;

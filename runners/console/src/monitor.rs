@@ -54,12 +54,14 @@ impl Monitor {
     /// Recomputes the statistics and the diagnosis from what the stages have last published.
     pub(crate) fn refresh(&self) {
         let mut stats = lock(&self.stats);
+        // `totals` is the job's metrics, in which the findings are stored for others to read.
         let mut totals = self.plan.metrics().lock();
         stats.update(&self.plan, &totals);
         totals.findings = diagnosis::diagnose(&self.plan, &stats);
     }
 
-    /// Samples the job until the future is dropped, and logs the problems that last.
+    /// Samples the job until the future is dropped, and logs the problems that last, through
+    /// `notify`.
     pub(crate) async fn watch(&self, control: &ControlHandle, notify: &Notifier) -> Infallible {
         let mut ticks = tokio::time::interval(SAMPLE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -73,6 +75,7 @@ impl Monitor {
                 let asks_for_status = sample == SAMPLES_PER_REFRESH - 1;
                 lock(&self.stats).sample(&self.plan.metrics().lock(), asks_for_status);
                 if asks_for_status {
+                    // A stage that waits for input sees the request only if it is woken.
                     control.wake_tasks();
                 }
             }

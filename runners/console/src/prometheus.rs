@@ -3,6 +3,9 @@
 //! The names of steps and of user metrics appear only as label values, so they can be any text. A
 //! *problem* is a finding of the job's diagnosis about something that delays or loses output. A
 //! *worker* is one parallel instance of a stage (a chain of steps between two shuffles).
+//!
+//! A `Report` has the job's counts so far, and `StepStats` has the statistics that the `Monitor`
+//! computes by sampling the running job.
 
 use std::fmt::Write;
 
@@ -77,6 +80,7 @@ const STEP_METRICS: [StepMetric; 11] = [
     StepMetric {
         name: "step_watermark_timestamp_seconds",
         help: "A step's output watermark.",
+        // `is_finite` leaves out a watermark that is at the start or the end of time.
         value: |_, stats| stats.output_watermark.filter(is_finite).map(epoch_seconds),
     },
     StepMetric {

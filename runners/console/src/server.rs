@@ -1,4 +1,5 @@
-//! The HTTP server of `--ui`, which serves the web page, the page's data and the metrics.
+//! The HTTP server of `--ui`, which serves a running job's web page, the page's data and the job's
+//! Prometheus metrics.
 //!
 //! The job's data and all *actions* (POST requests, such as to stop the job) need an access token.
 //! If the user has not chosen a token, the server generates one. With a generated token, the server
@@ -98,6 +99,7 @@ impl Reply {
 impl Server {
     /// Listens at `ui_option`, the value of `--ui`, which is a port or `HOST:PORT`.
     pub(crate) fn bind(ui_option: &str) -> Result<Self> {
+        // `refused` makes a validation error with the given code.
         let invalid_option =
             |cause: String, help: &str| Error::refused("invalid_option", cause).help(help);
         let Some(address) = resolve_address(ui_option) else {
@@ -285,6 +287,7 @@ async fn perform_action(uri: &Uri, monitor: &Monitor, control: &ControlHandle) -
     let query_text = uri.query().unwrap_or_default();
     let query: HashMap<_, _> = url::form_urlencoded::parse(query_text.as_bytes()).collect();
     match uri.path() {
+        // A stop leaves the windows open. A drain fires them all, and finishes the job for good.
         "/api/stop" => control.stop(),
         "/api/drain" => control.drain(),
         "/api/savepoint" => {

@@ -2,6 +2,10 @@
 //!
 //! `page/state.d.ts` describes the fields. The response includes the user's data (keys, values and
 //! the text of errors) only while the page's switch "Sample data" is on.
+//!
+//! A *notice* is a log message for whoever operates the job, and a *finding* explains what delays
+//! its output. A *trace* is the latest elements and panes of one key that the user has chosen.
+//! `is_sampling` is the state of the switch "Sample data".
 
 use panewise_runner::control::ControlHandle;
 use panewise_runner::explain::{layout, windowing};
@@ -100,6 +104,11 @@ fn steps_json(plan: &Plan, report: &Report, job_stats: &JobStats, is_sampling: b
         let stats = job_stats.steps.get(index).unwrap_or(&empty_stats);
         let counts = &report.steps[index];
         let (row, lane) = positions[index];
+        // `place` is the step's source file and line. `row` and `lane` are its row and column in
+        // the drawing. `stage` numbers its chain of fused steps, and `workers` counts its
+        // instances. `busy` and `blocked` are the shares of time spent working and under back
+        // pressure. `lag` is a source's backlog, and `fast_paths` are the step's optimisations.
+        // `has_panes` says whether the step's keys can be traced.
         steps.push(json!({
             "name": step.label.name,
             "place": step.label.place,

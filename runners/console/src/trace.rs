@@ -54,7 +54,8 @@ struct Event {
     kind: EventKind,
     /// The grouping's input watermark when the event was recorded.
     watermark: Timestamp,
-    /// The value as text, with its event time, window and pane information.
+    /// The value as text, with its event time, window and pane information. The record may be a
+    /// retraction, which cancels an earlier pane.
     record: Pane<String>,
 }
 
@@ -117,7 +118,8 @@ impl Trace {
     }
 
     /// Returns the events as a list of elements and watermarks, with the panes that each of those
-    /// caused.
+    /// caused. The diagram calls each cause a `ScriptStep`, and a line's `step` is the index of its
+    /// cause. The diagram's keys are empty text, since a trace has only one key.
     fn to_sheet(&self) -> Sheet {
         let mut causes = Vec::new();
         let mut lines = Vec::new();
@@ -219,6 +221,7 @@ impl GroupingListener for Tracer {
 
     fn see_elements(&self, sender: usize, find: FindKey, batch: &AnyBatch) {
         let keys = lock(&self.trace).candidate_keys.clone();
+        // `find` returns up to that many of the batch's elements with the key, each with its index.
         let elements = find(batch, &keys, MAX_EVENTS_PER_KIND);
         let mut messages = batch.columns.control_messages.iter().peekable();
         let mut trace = lock(&self.trace);

@@ -10,8 +10,9 @@
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
 //! The *relay* is a Flink `OperatorCoordinator`, which runs on the JobManager and passes messages
 //! between the leader and the client. The leader sends *events*, such as metrics and output, as one
-//! stream of bytes, and a *chunk* is the piece of that stream that one message carries. An
-//! *attempt* is one run of the job, from a start or a restore until the job ends or fails.
+//! stream of bytes, and a *chunk* is the piece of that stream that one message carries. A *worker*
+//! is a process that runs a part of the job. An *attempt* is one run of the job, from a start or a
+//! restore until the job ends or fails.
 
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::thread;
@@ -121,6 +122,7 @@ fn deliver_events(messages: Receiver<RelayMessage>, client: &Client) -> Result<(
     let mut stream = Vec::new();
     let mut attempt = 0;
     for message in messages {
+        // In a message from the leader, this field is the random id of the attempt.
         if message.attempt_or_heartbeat != attempt {
             // The job has restarted, so the rest of an incomplete event will never arrive.
             stream.clear();
@@ -200,6 +202,8 @@ impl Follower<'_> {
                 if has_output_failed() {
                     return Ok(());
                 }
+                // A halt is an error if the job had state or output that its last checkpoint would
+                // have saved.
                 return self.plan.result_after_halt().map(drop);
             }
 
@@ -246,6 +250,7 @@ impl Follower<'_> {
         };
         let answer = self.rest.call_relay(self.job_id, &message.encode())?;
         let answer = RelayMessage::decode(&answer).unwrap_or_default();
+        // The field is 0 until the leader has sent its first message.
         if answer.attempt_or_heartbeat != 0 {
             self.track_attempt(answer.attempt_or_heartbeat);
             self.leader_flags = answer.flags;
@@ -368,7 +373,8 @@ impl Follower<'_> {
         Ok(())
     }
 
-    /// Tells the user that the job may be waiting for slots, and how many slots are free.
+    /// Tells the user that the job may be waiting for Flink's task slots, and how many slots are
+    /// free.
     fn report_slow_start(&self) {
         let overview = self.rest.get("/overview").unwrap_or_default();
         let mut notice =
@@ -399,8 +405,8 @@ impl Follower<'_> {
     /// Flink is then asked to stop the job with a savepoint, as soon as no other savepoint is
     /// pending.
     fn advance_savepoints(&mut self) -> Result<()> {
-        // Flink rejects a savepoint until every task runs. The arrival of the first metrics shows
-        // that the tasks run.
+        // Flink rejects a savepoint until every task runs. The arrival of the first metrics from
+        // the cluster (`remote`) shows that the tasks run.
         if !self.has_job_started() || self.plan.metrics().lock().remote.steps.is_empty() {
             return Ok(());
         }

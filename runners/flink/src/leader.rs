@@ -29,7 +29,10 @@ const TICK_INTERVAL: Duration = Duration::from_millis(50);
 /// Restores the leader from the host's first frame, and then drives it until the host has gone.
 pub(crate) fn run(plan: Arc<Plan>, host: &HostSender, frames: HostReceiver) -> Result<()> {
     let environment = Arc::new(LocalEnvironment::default());
+    // An attached job is one whose client stays to receive its output and metrics.
     let is_attached = plan.placement() == Placement::Cluster(Submission::Attached);
+    // The token is the random id of this run of the job. The host has two sockets: `control`
+    // carries the relay's answers, and `data` carries all other frames.
     let relay = RelayLink::start(
         environment.token(),
         is_attached,
@@ -123,7 +126,8 @@ impl LeaderDriver<'_> {
         self.host.answer(request, answer)
     }
 
-    /// Asks Flink for a checkpoint or for the end of the input, if the leader wants that.
+    /// Asks Flink for a checkpoint if the leader wants one. Asks Flink to end the input once the
+    /// leader `is_finishing`, which means that the job's last output is committed.
     fn forward_leader_requests(&mut self) -> Result<()> {
         self.relay
             .set_flag(flag::WANTS_CHECKPOINT, self.leader.wants_checkpoint());
@@ -142,6 +146,8 @@ impl LeaderDriver<'_> {
             self.leader.drain()?;
             self.relay.set_flag(flag::DRAIN, true);
         }
+        // The client is about to stop the job with a savepoint, so sinks should publish all they
+        // can.
         if requests & flag::PREPARE_STOP != 0 {
             self.leader.prepare_stop()?;
             self.relay.set_flag(flag::PREPARE_STOP, true);

@@ -64,7 +64,7 @@ impl Flink {
         }
     }
 
-    /// Returns the path of the program that the workers run.
+    /// Returns the path of the executable that the job's processes on the cluster run.
     pub(crate) fn program(&self) -> Result<PathBuf> {
         match &self.binary {
             Some(binary) => Ok(binary.clone()),
@@ -76,6 +76,7 @@ impl Flink {
     pub(crate) fn check_destination(&self, options: &RunOptions) -> Result<()> {
         let invalid = |cause, help| Err(Error::refused("invalid_option", cause).help(help));
         match (&self.url, &self.jar) {
+            // `--explain` only prints the job's plan, and so needs no destination.
             (None, None) if options.explain.is_none() => invalid(
                 "--runner flink has no cluster to submit the job to",
                 "give --flink-url URL, or --flink-jar FILE",

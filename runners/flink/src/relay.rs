@@ -39,7 +39,7 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 struct RelayState {
     /// The bytes of the event stream that the client has not acknowledged.
     unacknowledged: VecDeque<u8>,
-    /// The flags for the leader's next message.
+    /// The bit flags for the leader's next message, such as a request for a checkpoint.
     leader_flags: u8,
     /// The flags of the client's latest message, which are its requests.
     client_flags: u8,
@@ -63,8 +63,9 @@ pub(crate) struct RelayLink {
 }
 
 impl RelayLink {
-    /// Starts the background thread. `attempt_token` is the random number of this attempt of the
-    /// job. `answers` receives the host's frames that carry the relay's answers.
+    /// Starts the background thread. `attempt_token` is the random id of this attempt of the job.
+    /// `is_client_attached` says whether the submitting program stays to receive events. `answers`
+    /// receives the host's frames that carry the relay's answers.
     pub(crate) fn start(
         attempt_token: u32,
         is_client_attached: bool,
@@ -103,7 +104,8 @@ impl RelayLink {
             // Chunk ids start from the token, so that an acknowledgement of an earlier attempt's
             // chunk does not match a chunk of this attempt.
             chunk_id: u64::from(attempt_token) << 32,
-            // The value 0 would mean that there is no leader yet.
+            // The leader sends the attempt's id in this field, and the client sends a counter that
+            // serves as its heartbeat. The value 0 would mean that there is no leader yet.
             attempt_or_heartbeat: u64::from(attempt_token) + 1,
             ..RelayMessage::default()
         };

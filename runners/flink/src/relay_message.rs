@@ -8,8 +8,8 @@
 //! message = is_from_client (1 byte), flags (1), chunk_id (8), attempt_or_heartbeat (8), chunk
 //! ```
 //!
-//! The leader encodes its [`JobEvent`]s as one stream of bytes, and cuts that stream into *chunks*.
-//! The leader repeats each chunk until the client acknowledges it.
+//! The leader encodes its [`JobEvent`]s, such as metrics and output, as one stream of bytes, and
+//! cuts that stream into *chunks*. The leader repeats each chunk until the client acknowledges it.
 //!
 //! The *leader* is the one process of a cluster job that starts the workers and commits the sinks.
 //! The *host* is Panewise's Java code inside Flink, which starts the user's program as child

@@ -12,10 +12,12 @@ use crate::submit;
 
 #[typetag::serde(name = "flink")]
 impl Runner for Flink {
+    /// Returns that the job runs on a cluster, and whether this program then waits for the job.
     fn placement(&self) -> Placement {
         Placement::Cluster(self.submission())
     }
 
+    /// Returns the settings for operators, such as the batch size, that all cluster runners use.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         panewise_cluster::tuning(options)
     }
@@ -32,10 +34,13 @@ impl Runner for Flink {
         panewise_cluster::check_plan(plan)
     }
 
+    /// Submits the job. This method runs in the program that the user has started.
     fn run_job(&self, job: &JobContext) -> Result<Ending> {
         submit::run_job(self, job)
     }
 
+    /// Runs a part of the job. This method runs in each copy of the program that the cluster
+    /// starts. One such copy is the leader, which coordinates the others.
     #[cfg(unix)]
     fn run_worker(&self, plan: &Plan) -> Result<()> {
         panewise_cluster::process::serve(plan, Some(crate::leader::run))

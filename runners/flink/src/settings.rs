@@ -23,7 +23,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::options::Flink;
 
-/// The number of times that Flink restarts a job whose worker or machine is lost, unless
+/// The number of times that Flink restarts a job that has lost a process or a machine, unless
 /// `--restarts` is given.
 const DEFAULT_RESTARTS: u32 = 10;
 /// The limit to which the delay between restarts grows, unless `--restart-delay` is longer.
@@ -85,6 +85,7 @@ impl JobSettings {
         let savepoint_root = optional_url(&options.checkpoints.savepoint_dir)?;
         let from_savepoint = optional_url(&options.checkpoints.from_savepoint)?;
 
+        // `CLUSTER_RUNS` is the folder, within a checkpoint directory, that is reserved for Flink.
         let lineage_dir = match &from_savepoint {
             Some(savepoint) => format!("{CLUSTER_RUNS}/from-{}", short_hash(savepoint)),
             None => format!("{CLUSTER_RUNS}/new"),

@@ -32,6 +32,7 @@ pub(crate) fn run_job(flink: &Flink, context: &JobContext) -> Result<Ending> {
     check_not_running(&rest, &settings)?;
     let job_id = match rest.run_jar(build_jar(flink, context, &settings)?) {
         Ok(job_id) => job_id,
+        // The host has found that an earlier run with the same checkpoints finished the job.
         Err(error) if error.kind() == ErrorKind::Refused("already_finished") => {
             return Ok(Ending::AlreadyFinished);
         }
@@ -71,6 +72,7 @@ fn write_jar(bytes: &[u8], path: &Path, context: &JobContext) -> Result<Ending> 
 /// recognized by its name, which ends with that directory.
 fn check_not_running(rest: &RestClient, settings: &JobSettings) -> Result<()> {
     let overview = rest.get("/jobs/overview")?;
+    // The first of the `snapshot_roots` is `--checkpoint-dir`. The list is empty without that flag.
     let Some(checkpoint_dir) = settings.snapshot_roots.first() else {
         return Ok(());
     };

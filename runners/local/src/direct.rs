@@ -20,17 +20,20 @@ struct Direct;
 #[typetag::serde(name = "direct")]
 impl Runner for Direct {
     fn run(&self, execution: Execution) -> Result<()> {
-        let workers = 1;
-        // Each source reads one batch, and all later stages (the chains of steps between shuffles)
-        // process that batch before the next is read.
+        let threads = 1;
+        // Each source reads one batch of elements, and all later stages (the chains of steps
+        // between shuffles) process that batch before the next is read.
         let source_batches = 1;
-        // The calling thread is the only worker, and has the index 0.
-        rounds::run(execution.into_tasks()?, workers, source_batches, |work| {
+        // `work` runs the tasks of one thread. The calling thread is the only one, with the index
+        // 0.
+        rounds::run(execution.into_tasks()?, threads, source_batches, |work| {
             work(0)
         });
         Ok(())
     }
 
+    /// Sources never wait for a batch to fill (`linger`). `checked` turns the optimisations off and
+    /// the checks on, and `repeatable` keeps random seeds from affecting the order of work.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         Tuning {
             batch_size: options.batch_size,

@@ -22,7 +22,8 @@ struct Microbatch;
 impl Runner for Microbatch {
     fn run(&self, execution: Execution) -> Result<()> {
         let workers = execution.plan().threads();
-        // A source reads up to this many batches before the later stages process them.
+        // A source reads up to this many batches before the later stages process them. `buffer` is
+        // the capacity, in batches, of a queue between two stages.
         let source_batches = execution.plan().buffer();
         let pool = ThreadPoolBuilder::new()
             .num_threads(workers)
@@ -33,6 +34,7 @@ impl Runner for Microbatch {
         })?;
         let stages = execution.in_rounds_of(source_batches).into_tasks()?;
         pool.install(|| {
+            // `work` runs the tasks of one thread, and `broadcast` calls it on every thread.
             rounds::run(stages, workers, source_batches, |work| {
                 let made_progress = pool.broadcast(|worker| work(worker.index()));
                 made_progress.contains(&true)
@@ -41,6 +43,8 @@ impl Runner for Microbatch {
         Ok(())
     }
 
+    /// Sources wait up to `--batch-interval` for a batch to fill (`linger`). The checks of user
+    /// code (`checked`) and the fixed order of work (`repeatable`), which tests use, are off.
     fn tuning(&self, options: &RunOptions) -> Tuning {
         Tuning {
             batch_size: options.batch_size,

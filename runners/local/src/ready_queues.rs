@@ -2,7 +2,7 @@
 //! run.
 //!
 //! A *task* is one instance of a stage (a chain of steps between two shuffles), and a *turn* is one
-//! bounded piece of a task's work. Two rules keep data in the cache of the core that made it:
+//! short piece of a task's work. Two rules keep data in the cache of the core that made it:
 //!
 //! - Each task has a home thread. Another thread *steals* a turn only if it has nothing else to do.
 //! - A task that reads a source lets other tasks go first, so a batch is processed before more is
@@ -24,6 +24,7 @@ pub(crate) struct Affinity {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TaskState {
+    /// The task has nothing to do until it is woken.
     Waiting,
     Queued,
     Running,

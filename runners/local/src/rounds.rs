@@ -1,12 +1,12 @@
 //! The scheduler of the runners `direct` and `microbatch`, which works in rounds.
 //!
 //! A *task* is one instance of a stage (a chain of steps between two shuffles), and a *turn* is one
-//! bounded piece of a task's work. A *round* is a sequence of *phases*. In the first phase the
-//! sources read some input. Each later phase runs one stage over all the input that has been sent
-//! to it. The *workers*, which are threads, run the tasks of a phase in parallel, and all finish
-//! that phase before the next begins.
+//! short piece of a task's work, on about one *batch* (a group of elements, like a Beam bundle). A
+//! *round* is a sequence of *phases*. In the first phase the sources read some input. Each later
+//! phase runs one stage over all the input that has been sent to it. A fixed set of threads run the
+//! tasks of a phase in parallel, and all finish that phase before the next begins.
 //!
-//! A task always runs on the same worker, so that its state stays in one core's cache.
+//! A task always runs on the same thread, so that its state stays in one core's cache.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -47,39 +47,39 @@ impl Wake for SchedulerWaker {
 
 /// The tasks that run in parallel in one part of a round.
 struct Phase {
-    /// The unfinished tasks of each worker, indexed by worker.
-    tasks_by_worker: Vec<Mutex<Vec<Task>>>,
+    /// The unfinished tasks of each thread, indexed by thread.
+    tasks_by_thread: Vec<Mutex<Vec<Task>>>,
 }
 
 impl Phase {
-    /// Assigns the tasks to the workers in round-robin order.
-    fn new(tasks: Vec<Task>, workers: usize) -> Self {
-        let mut tasks_by_worker: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
+    /// Assigns the tasks to the threads in round-robin order.
+    fn new(tasks: Vec<Task>, thread_count: usize) -> Self {
+        let mut tasks_by_thread: Vec<_> = (0..thread_count).map(|_| Vec::new()).collect();
         for (index, task) in tasks.into_iter().enumerate() {
-            tasks_by_worker[index % workers].push(task);
+            tasks_by_thread[index % thread_count].push(task);
         }
         Self {
-            tasks_by_worker: tasks_by_worker.into_iter().map(Mutex::new).collect(),
+            tasks_by_thread: tasks_by_thread.into_iter().map(Mutex::new).collect(),
         }
     }
 
-    /// Locks the unfinished tasks of one worker.
-    fn tasks_of(&self, worker: usize) -> MutexGuard<'_, Vec<Task>> {
-        self.tasks_by_worker[worker]
+    /// Locks the unfinished tasks of one thread.
+    fn tasks_of(&self, thread_index: usize) -> MutexGuard<'_, Vec<Task>> {
+        self.tasks_by_thread[thread_index]
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns whether all the tasks of the phase are done.
     fn is_done(&self) -> bool {
-        (0..self.tasks_by_worker.len()).all(|worker| self.tasks_of(worker).is_empty())
+        (0..self.tasks_by_thread.len()).all(|thread_index| self.tasks_of(thread_index).is_empty())
     }
 
-    /// Gives each task of one worker its turns, and drops the tasks that are done. Returns whether
+    /// Gives each task of one thread its turns, and drops the tasks that are done. Returns whether
     /// any task made progress.
-    fn run_worker(&self, worker: usize, source_batches: usize, waker: &Waker) -> bool {
+    fn run_tasks_of(&self, thread_index: usize, source_batches: usize, waker: &Waker) -> bool {
         let mut made_progress = false;
-        self.tasks_of(worker).retain_mut(|task| {
+        self.tasks_of(thread_index).retain_mut(|task| {
             let max_turns = if task.reads_source() {
                 source_batches
             } else {
@@ -103,21 +103,21 @@ impl Phase {
 /// Runs rounds until every task is done, and sleeps while no task can make progress.
 ///
 /// `stages` holds the tasks of each stage. A source task reads at most `source_batches` batches in
-/// a round. `run_on_each_worker` must call its argument once on each worker, with the index of that
-/// worker, and return whether any of the calls returned true.
+/// a round. `run_on_each_thread` must call its argument once on each thread, with the index of that
+/// thread, and return whether any of the calls returned true.
 pub(crate) fn run(
     stages: Vec<Vec<Task>>,
-    workers: usize,
+    thread_count: usize,
     source_batches: usize,
-    run_on_each_worker: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
+    run_on_each_thread: impl Fn(&(dyn Fn(usize) -> bool + Sync)) -> bool,
 ) {
     let (source_stages, other_stages): (Vec<_>, Vec<_>) = stages
         .into_iter()
         .partition(|tasks| tasks.iter().all(Task::reads_source));
     let source_tasks = source_stages.into_iter().flatten().collect();
-    let mut phases = vec![Phase::new(source_tasks, workers)];
+    let mut phases = vec![Phase::new(source_tasks, thread_count)];
     for tasks in other_stages {
-        phases.push(Phase::new(tasks, workers));
+        phases.push(Phase::new(tasks, thread_count));
     }
 
     let scheduler_waker = Arc::new(SchedulerWaker {
@@ -128,8 +128,9 @@ pub(crate) fn run(
     loop {
         let mut made_progress = false;
         for phase in &phases {
-            made_progress |=
-                run_on_each_worker(&|worker| phase.run_worker(worker, source_batches, &waker));
+            made_progress |= run_on_each_thread(&|thread_index| {
+                phase.run_tasks_of(thread_index, source_batches, &waker)
+            });
         }
         phases.retain(|phase| !phase.is_done());
         if phases.is_empty() {

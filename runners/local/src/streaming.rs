@@ -2,10 +2,10 @@
 //! threads that belongs to the job.
 //!
 //! A task handles each element as it arrives. Under load a task takes all the input that has
-//! queued, so batches grow with the load.
+//! queued, so the batches of elements that it processes grow with the load.
 //!
 //! A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A *turn* is
-//! one bounded piece of a task's work. A task's *home thread* runs the task, unless another thread
+//! one short piece of a task's work. A task's *home thread* runs the task, unless another thread
 //! has nothing else to do and takes a turn of it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

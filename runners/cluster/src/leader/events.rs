@@ -16,6 +16,7 @@ use panewise_sdk::{Error, Result};
 
 use crate::client::{Client, ClientLink, JobEvent};
 
+/// The destination of the leader's events: the client if one is connected, and otherwise the log.
 pub(super) struct EventSender {
     plan: Arc<Plan>,
     client: Arc<dyn ClientLink>,
@@ -52,6 +53,7 @@ impl EventSender {
 
     /// Fails if a sink's output must go to a client that has gone.
     pub(super) fn check_client(&self) -> Result<()> {
+        // An `Attached` job is one whose submitting program stays to receive its output.
         if self.plan.placement() != Placement::Cluster(Submission::Attached)
             || self.client.is_connected()
         {

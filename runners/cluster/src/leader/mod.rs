@@ -1,13 +1,15 @@
 //! The *leader* of a cluster job, which feeds events to the checkpoint protocol and carries out its
 //! actions. The *engine* (the cluster system, such as Flink) triggers and stores the checkpoints.
 //!
-//! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
-//! *client* is the program that submitted the job. An *attempt* is one run of the job, from a start
-//! or a restore until the job ends or fails. A *manifest* describes one checkpoint. To *drain* a
-//! job is to end its sources, fire every window and finish for good.
+//! A *worker* is a process that runs one parallel instance of a stage (a chain of steps between two
+//! shuffles). The *client* is the program that submitted the job. An *attempt* is one run of the
+//! job, from a start or a restore until the job ends or fails. A *manifest* describes one
+//! checkpoint. To *drain* a job is to end its sources, fire every window and finish for good.
 //!
-//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
-//! log. `Plan::promises` gives the delivery guarantee of each sink.
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the stored parts of that
+//! log, which are called *segments*. A job's *last* checkpoint (`is_last`) is the one at which it
+//! finishes for good. A *local runner* runs a job in one process. `Plan::promises` gives the
+//! delivery guarantee of each sink.
 
 mod events;
 mod recovery;
@@ -44,11 +46,17 @@ const METRICS_DELAY: Duration = Duration::from_millis(250);
 /// The checkpoint numbers that its methods take are the engine's.
 pub struct Leader {
     plan: Arc<Plan>,
+    /// The wall clock, disk and memory of this process.
     environment: Arc<dyn Environment>,
+    /// The connection through which the engine carries commands to the workers.
     transport: Arc<dyn Transport>,
+    /// The connection that carries metrics, log messages and output to the client.
     events: Arc<EventSender>,
+    /// The context that the sinks are called with.
     attempt: Attempt,
+    /// The attempt's numbers, which also convert the engine's checkpoint numbers to Panewise's.
     ids: AttemptIds,
+    /// The state machine that decides when to store a checkpoint and when to commit the sinks.
     protocol: Protocol,
     /// For each step, the latest checkpoint whose output the step had published when the workers
     /// started.
@@ -62,9 +70,11 @@ pub struct Leader {
     /// Whether the workers have been told to drain, by the leader or by the end of the engine's
     /// input.
     is_draining: bool,
+    /// Whether the workers have been told that the job will stop at a coming checkpoint.
     is_stop_prepared: bool,
     wants_checkpoint: bool,
     is_finishing: bool,
+    /// Whether the engine has ended the input of every worker.
     has_input_ended: bool,
     /// The engine's first checkpoint after the input has ended. The leader's state in that
     /// checkpoint records that the job's last output has been committed.
@@ -89,6 +99,7 @@ impl Leader {
         let mut attempt = leader_attempt(&plan, &*environment, &events);
         let recovery = Recovery::new(&plan, &mut attempt, restored)?;
 
+        // `matched.steps` has the restored state of each step of the pipeline.
         let mut steps = recovery.matched.steps.clone();
         if recovery.local_store.is_some() {
             // The workers copy the keyed-state log of the local runner's checkpoint into the
@@ -97,6 +108,8 @@ impl Leader {
                 step.pieces.clear();
             }
         }
+        // These are the flags that act only once, such as `--drop-state`. `token` is the attempt's
+        // random id.
         let applied_flags = matching::state_flags(&plan.options().checkpoints).collect();
         let job = JobInfo::new(&plan, attempt.token, applied_flags, StorageOwner::Engine);
         let checkpoint = Checkpoint {
@@ -105,6 +118,7 @@ impl Leader {
         };
         let (protocol, actions) = Protocol::start(job, checkpoint, recovery.restored.is_committed);
         let mut leader = Self {
+            // A job without stages has no worker to report that it has finished.
             wants_checkpoint: plan.stages().is_empty(),
             plan,
             environment,
@@ -152,8 +166,8 @@ impl Leader {
             self.wants_checkpoint = false;
             return self.broadcast(&Command::StayIdle);
         }
-        for (stage, layout) in self.plan.stages().iter().enumerate() {
-            for index in 0..layout.instances {
+        for (stage, stage_plan) in self.plan.stages().iter().enumerate() {
+            for index in 0..stage_plan.instances {
                 let start = recovery.worker_start(&self.plan, stage, index);
                 Command::Start(start).send(&self.plan, stage, index, &*self.transport)?;
             }
@@ -259,6 +273,7 @@ impl Leader {
         // An engine need not say when a savepoint is stored, unless the job stops there. So the
         // leader asks for another checkpoint, which commits the savepoint's output.
         self.wants_checkpoint = is_savepoint && !self.has_input_ended && !self.is_stop_prepared;
+        // These count the records that each sink's server has rejected during commits.
         let commit_counts = self
             .plan
             .metrics()
@@ -358,8 +373,8 @@ impl Leader {
     /// *idle* sender has no input, and is left out of its receivers' watermarks. When the sender
     /// resumes, the reply tells it which watermark its receiver has reached.
     fn forward_wakeup(&self, reply: WakeupReply) -> Result<()> {
-        for (stage, layout) in self.plan.stages().iter().enumerate() {
-            if layout
+        for (stage, stage_plan) in self.plan.stages().iter().enumerate() {
+            if stage_plan
                 .nodes
                 .iter()
                 .any(|node| node.target_stage.is_some() && node.step == reply.step)
@@ -388,6 +403,7 @@ impl Leader {
             sum.steps.entry(sink.index).or_default().counts += commit_counts[sink.index];
         }
         let finished_readers = |step| sum.steps.get(&step).map_or(0, |step| step.finished_readers);
+        // A job that reads only what is new since its last run stops once this flag is set.
         sum.has_caught_up = self.plan.has_read_all(finished_readers);
         self.events.send(JobEvent::Metrics(sum))
     }
@@ -414,8 +430,8 @@ fn leader_attempt(
         output.flush()
     };
     let mut attempt = plan.new_attempt(environment, &notify);
-    // The number identifies a process within the attempt. The leader has 0, and the workers count
-    // from 1.
+    // `Remote` is the context of one process of a cluster job. Its number identifies the process.
+    // The leader has 0, and the workers count from 1.
     attempt.remote = Some(Remote::new(0, send));
     attempt
 }

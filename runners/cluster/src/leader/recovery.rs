@@ -6,7 +6,9 @@
 //! of a cluster job that starts the workers and commits the sinks. A *manifest* describes one
 //! checkpoint. A *committable* (`receipts` in the code) describes output that a sink has staged but
 //! not yet published. A step's keyed state is stored as a log of changes, and `pieces` lists the
-//! *segments* of that log.
+//! stored parts of that log, which are called *segments*. A *worker* is a process that runs one
+//! parallel instance of a *stage*, which is a chain of steps between two shuffles. `Error::refused`
+//! makes a validation error.
 
 use std::sync::Arc;
 
@@ -45,6 +47,7 @@ pub(super) struct LeaderState<M = Manifest> {
 impl LeaderState<&Manifest> {
     pub(super) fn encode(&self) -> Result<Vec<u8>> {
         let Encoded(mut bytes) = Encoded::new(self)?;
+        // `seal` appends a trailer with the format's version and a checksum, which `open` verifies.
         frame::seal(&mut bytes);
         Ok(bytes)
     }
@@ -64,7 +67,9 @@ impl LeaderState {
 /// Where an attempt starts.
 pub(super) struct Recovery {
     pub(super) ids: AttemptIds,
+    /// The checkpoint that the attempt starts from, which is empty for a new job.
     pub(super) restored: LeaderState,
+    /// That checkpoint's state, assigned to the pipeline's steps.
     pub(super) matched: MatchedState,
     /// The sources that have not been read before, by the positions of their steps.
     new_sources: Vec<usize>,
@@ -81,6 +86,8 @@ impl Recovery {
         from_engine: Option<EngineCheckpoint<'_>>,
     ) -> Result<Self> {
         let options = &plan.options().checkpoints;
+        // For each step, this is the latest checkpoint whose output the step has made visible, or
+        // 0.
         let published = sinks::published(plan, &*attempt.disk)?;
         let mut restored = LeaderState {
             manifest: Manifest::empty(),
@@ -106,6 +113,7 @@ impl Recovery {
         if local_store.is_none() {
             check_no_state_moved(plan, &matched.steps)?;
         }
+        // Fail if starting from this checkpoint would repeat published output.
         sinks::check_not_behind(plan, manifest, &published)?;
         // An attempt takes a number above those of all earlier attempts and manifests. Sinks' file
         // names show which numbers have been used. A consumer may have deleted published files, so
@@ -167,6 +175,7 @@ impl Recovery {
 
     /// Returns what one instance of a stage needs in order to start.
     pub(super) fn worker_start(&self, plan: &Plan, stage: usize, index: usize) -> WorkerStart {
+        // `nodes` are the stage's operators. The first reads a source or a shuffle.
         let nodes = &plan.stages()[stage].nodes;
         let mut steps = vec![StepState::default(); self.matched.steps.len()];
         for node in nodes {
@@ -180,6 +189,8 @@ impl Recovery {
                 };
             }
         }
+        // `kept_by_flag` has the steps that `--keep-state` names. `revision` is the version of the
+        // rules by which steps derive keys and stored values.
         WorkerStart {
             ids: self.ids,
             state: MatchedState {
@@ -212,7 +223,7 @@ fn find_local_checkpoint(
     };
     let (store, id) = match CheckpointStore::open_at(location, Arc::clone(&attempt.disk)) {
         // A validation error (`Refused`) means that Panewise cannot open this kind of URL. Only the
-        // engine uses it, so it holds no local runner's checkpoint.
+        // engine uses such a location, so the location holds no local runner's checkpoint.
         Err(error) if !is_savepoint_named && matches!(error.kind(), ErrorKind::Refused(_)) => {
             return Ok(None);
         }

@@ -5,7 +5,8 @@
 //!
 //! The *host* is Panewise's code inside the engine, which starts the user's program as child
 //! processes. The *engine* is the cluster system that runs the job, such as Flink. A *frame* is one
-//! message to or from the host.
+//! message to or from the host. A *record* is data that the engine carries between the job's
+//! processes. The *worker* is the loop in this process that handles the frames.
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
@@ -85,6 +86,8 @@ impl HostSender {
 
     /// Reports the error that ends this process. The last line of the message has the error's kind.
     pub(super) fn fail(&self, error: &Error) {
+        // A restart cannot help after a validation error (`Refused`), or after another copy of the
+        // job has taken over (`Superseded`).
         let is_fatal = !self.restarts_after_errors
             || matches!(error.kind(), ErrorKind::Refused(_) | ErrorKind::Superseded);
         let message = format!("{error}\n  kind: {:?}", error.kind()).into();
@@ -126,21 +129,21 @@ pub(super) fn connect(restarts_after_errors: bool) -> Result<(HostSender, HostRe
 
     let (send_data, data) = sync_channel(QUEUED_FRAMES);
     let mut socket = BufReader::new(data_socket.try_clone()?);
-    let worker = wakeups.clone();
+    let worker_loop = wakeups.clone();
     thread::Builder::new()
         .name("panewise-input".into())
         .spawn(move || {
             while let Ok(frame) = HostFrame::read(&mut socket)
                 && send_data.send(frame).is_ok()
             {
-                worker.wake_driver();
+                worker_loop.wake_driver();
             }
         })?;
 
     let (send_control, control) = channel();
     let (send_stored, stored) = channel();
     let mut socket = BufReader::new(control_socket);
-    let worker = wakeups.clone();
+    let worker_loop = wakeups.clone();
     // This thread never waits for the worker, so it can end the process when the host has gone,
     // even if a user's closure is stuck.
     thread::Builder::new()
@@ -154,7 +157,7 @@ pub(super) fn connect(restarts_after_errors: bool) -> Result<(HostSender, HostRe
             }
             drop(send_control);
             drop(send_stored);
-            worker.halt();
+            worker_loop.halt();
             thread::sleep(EXIT_GRACE);
             std::process::exit(1)
         })?;

@@ -1,16 +1,17 @@
 //! The program as a child process of an engine's host: the planner, a worker or the leader.
 //!
-//! A host starts the program with its original arguments, with the variables that
-//! [`worker_process`] describes, and with [`SOCKET_VARIABLE`]. The host's first frame (message)
-//! gives the child a role. The child exits when the host closes the control socket.
+//! A host starts the program with its original arguments, with the environment variables that tell
+//! it which of its jobs to run (see [`worker_process`]), and with [`SOCKET_VARIABLE`]. The host's
+//! first frame (message) gives the child a role. The child has two connections to the host, a data
+//! socket and a control socket, and exits when the host closes the control socket.
 //!
 //! The *engine* is the cluster system that runs the job, such as Flink. The *host* is Panewise's
 //! code inside the engine, which starts the user's program as child processes. The *planner* is a
 //! short run of the program that decides how many instances each stage has, which is called the
 //! *layout*. A *stage* is a chain of steps between two shuffles, like an operator chain in Flink. A
-//! *worker* runs one parallel instance of a stage. The *leader* is the one process of a cluster job
-//! that starts the workers and commits the sinks. The *client* is the program that submitted the
-//! job.
+//! *worker* is a child process that runs one parallel instance of a stage. The *leader* is the one
+//! process of a cluster job that starts the workers and commits the sinks. The *client* is the
+//! program that submitted the job.
 
 mod connection;
 mod worker;
@@ -50,6 +51,7 @@ fn take_role(
         return Ok(());
     };
     if let Role::Planner { parallelism } = role {
+        // `Open` has no request number, so the answer has the number 0.
         return sender.answer(0, &describe(plan, &Layout::new(plan, parallelism)?)?);
     }
     let layout: Layout = serde_json::from_slice(&layout).map_err(Error::failed)?;
@@ -70,6 +72,7 @@ fn describe(plan: &Plan, layout: &Layout) -> Result<Vec<u8>> {
     let plan = layout.apply(plan)?;
     let mut texts = vec![serde_json::json!(layout).to_string()];
     for (number, stage) in plan.describe().stages.into_iter().enumerate() {
+        // Only a stage's first step, its root, can have keyed state.
         let root = plan.root(number);
         let is_keyed = root.grouping.is_some() || root.state.is_some();
         let receivers: Vec<String> = stage.feeds.iter().map(usize::to_string).collect();

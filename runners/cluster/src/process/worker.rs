@@ -3,7 +3,8 @@
 //!
 //! The *host* is Panewise's code inside the engine, which starts the user's program as child
 //! processes. The *engine* is the cluster system that runs the job, such as Flink. The *client* is
-//! the program that submitted the job.
+//! the program that submitted the job. The engine stores a worker's keyed state as numbered
+//! *entries* for each key group.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -34,6 +35,9 @@ pub(super) fn run(
     sender: &HostSender,
     receiver: HostReceiver,
 ) -> Result<()> {
+    // `data` has the records, the barriers and the end of the input. `control` has the host's
+    // answers, and `stored` has its notices that a checkpoint is stored. `wakeups` is woken for
+    // each frame on `data`, and is halted when the host has gone.
     let HostReceiver {
         data,
         control,
@@ -194,6 +198,7 @@ impl CapturedStdout {
         self.0.rewind()?;
         self.0.read_to_end(&mut text)?;
         self.0.set_len(0)?;
+        // The report goes to the job's leader process, which passes it on to the client.
         WorkerReport::Event(JobEvent::Printed(Encoded(text))).send(sender)
     }
 }

@@ -1,4 +1,5 @@
-//! A worker's commit callbacks, such as acknowledgements to a message broker.
+//! A worker's commit callbacks, which are functions that run once a checkpoint is stored, for
+//! example to acknowledge messages to a broker.
 //!
 //! A *worker* runs one parallel instance of a stage (a chain of steps between two shuffles). The
 //! *engine* is the cluster system that runs the job, such as Flink.

@@ -3,7 +3,8 @@
 //!
 //! That instance is called a *worker*. The *engine* is the cluster system that runs the job, such
 //! as Flink. The *leader* is the one process of a cluster job that starts the workers and commits
-//! the sinks.
+//! the sinks. A *record* is one message that the engine carries. A *data record* holds batches of
+//! elements from another worker, and any other record holds a command from the leader.
 
 mod callbacks;
 mod reporting;
@@ -38,8 +39,8 @@ impl WorkerId {
     /// Returns all the workers of a plan, each after those that send to it.
     pub fn all(plan: &Plan) -> impl Iterator<Item = Self> {
         let stages = plan.stages().iter().enumerate();
-        stages.flat_map(|(stage, layout)| {
-            (0..layout.instances).map(move |index| Self { stage, index })
+        stages.flat_map(|(stage, stage_plan)| {
+            (0..stage_plan.instances).map(move |index| Self { stage, index })
         })
     }
 }
@@ -80,8 +81,11 @@ pub enum Progress {
 struct WorkerContext {
     plan: Arc<Plan>,
     id: WorkerId,
+    /// The wall clock, disk and memory of this process.
     environment: Arc<dyn Environment>,
+    /// The connection through which the engine carries the worker's records.
     transport: Arc<dyn Transport>,
+    /// The functions to run once a checkpoint is stored, such as acknowledgements to a broker.
     callbacks: CommitCallbacks,
 }
 
@@ -98,9 +102,10 @@ impl WorkerContext {
 /// one input whenever it [accepts one](Self::accepts_input).
 pub struct Worker {
     context: WorkerContext,
-    /// The store, until the stage starts and takes it.
+    /// The engine's storage for keyed state, until the leader's first command takes it.
     store: Option<Box<dyn KeyedStateStore>>,
-    /// The stage, from the leader's first command on, unless the job had finished already.
+    /// The running stage. It is `None` before the leader's first command, and stays `None` if the
+    /// job had finished already.
     stage: Option<RunningStage>,
     /// The data records that arrived before the leader's start command, from workers that started
     /// earlier than this one.
@@ -163,6 +168,7 @@ impl Worker {
             return stage.receive(&self.context, input);
         }
         match input {
+            // Only a data record has a sender.
             Input::Record(record) if messages::sender_of(&record).is_some() => {
                 self.early_records.push_back(record)
             }

@@ -22,6 +22,7 @@ use crate::messages::WorkerReport;
 /// How often a worker reports its metrics.
 pub(super) const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
+/// What one worker has last reported, so that it reports only changes.
 pub(super) struct Reporter {
     reported: RemoteMetrics,
     shown_watermark: Timestamp,
@@ -43,7 +44,8 @@ impl Reporter {
     }
 
     /// Reports the metrics if they have changed. Returns whether an at-most-once sink has received
-    /// more output, which waits for a checkpoint.
+    /// more elements. Such a sink writes them only after a checkpoint, so the caller then asks for
+    /// one.
     pub(super) fn report(
         &mut self,
         context: &WorkerContext,
@@ -132,6 +134,7 @@ fn read_metrics(plan: &Plan, stage: usize) -> RemoteMetrics {
         steps: steps.collect(),
         statuses: statuses.collect(),
         metrics: plan.graph().metrics().read(),
+        // Only the leader knows whether all of the job's sources have read their input.
         has_caught_up: false,
     }
 }

@@ -9,8 +9,9 @@
 //! that submitted the job. An *attempt* is one run of the job, from a start or a restore until the
 //! job ends or fails.
 //!
-//! A step's keyed state is stored as a log of changes, and `pieces` lists the *segments* of that
-//! log. A sink's `receipts` describe the output that it has staged, and `items` is a step's list
+//! A step's keyed state is stored as a log of changes, and `pieces` lists the stored parts of that
+//! log, which are called *segments*. To *drain* a job is to end its sources, so that every window
+//! fires. A sink's `receipts` describe the output that it has staged, and `items` is a step's list
 //! state. A *commit callback* runs once a checkpoint is stored, for example to acknowledge messages
 //! to a broker.
 
@@ -43,15 +44,21 @@ enum Request {
     End,
 }
 
+/// One running instance of a stage, with its connections to the engine.
 pub(super) struct RunningStage {
     stage: Stage,
+    /// The context that the stage's operators share.
     attempt: Attempt,
+    /// The attempt's numbers, which also convert the engine's checkpoint numbers to Panewise's.
     ids: AttemptIds,
+    /// The connection to each instance of the later stages that this stage sends to.
     links: Vec<Link>,
+    /// The stage's keyed state in the engine's store.
     log: StateLog,
     reporter: Reporter,
     /// The outcome of the latest call of `Stage::work`, or `None` if input has come since.
     activity: Option<Activity>,
+    /// The barrier or the end of the input that the worker has yet to answer.
     request: Option<Request>,
     /// The commit callbacks that no barrier has followed yet, each with the position of its step.
     new_callbacks: Vec<(usize, CommitCallback)>,
@@ -92,6 +99,7 @@ impl RunningStage {
     fn restore(&mut self, context: &WorkerContext, start: &WorkerStart) -> Result<()> {
         let WorkerId { stage, index } = context.id;
         let plan = &*context.plan;
+        // The root is the stage's first step. Only the root can be a source or have keyed state.
         let root = plan.root(stage);
         let root_step = plan.stages()[stage].nodes[0].step;
         let state = &start.state.steps[root_step];
@@ -106,9 +114,12 @@ impl RunningStage {
         let is_keyed = root.grouping.is_some() || root.state.is_some();
         if is_keyed && state.pieces.is_empty() && self.ids.restored_by_engine > 0 {
             // The checkpoint lists no keyed state for this step. The engine may still hold state
-            // that the user has dropped with `--drop-state`, so that is removed.
+            // that the user has dropped with `--drop-state`, so all entries from before this
+            // attempt are removed.
             self.log.trim(self.ids.attempt)?;
         }
+        // The job may start from a checkpoint that a single-process runner wrote. Its keyed state
+        // is then read from there, and copied into the engine's store.
         let local_store = match &start.import_from {
             Some(location) => Some(CheckpointStore::open(
                 location,
@@ -174,6 +185,7 @@ impl RunningStage {
                     closes,
                     stops: false,
                 });
+                // This call clears any step's request for an early checkpoint.
                 self.attempt.budget.note_checkpoint();
                 self.request = Some(Request::Barrier { checkpoint });
             }
@@ -189,6 +201,7 @@ impl RunningStage {
         match command {
             Command::Drain => self.is_draining = true,
             Command::PrepareStop => self.attempt.stopping.store(true, SeqCst),
+            // This stage has stopped being idle, and the reply has a receiver's watermark.
             Command::Wakeup(reply) => self.attempt.wakeup_replies.add(reply),
             Command::Start(_) | Command::StayIdle => {}
         }
@@ -213,7 +226,9 @@ impl RunningStage {
         } else if self.reporter.is_due(now) {
             wants_checkpoint = self.reporter.report(context, &mut self.stage, now)?;
         }
-        // A source or a sink asks for an early checkpoint through the memory budget.
+        // A source or a sink asks for an early checkpoint by setting a flag on the memory budget,
+        // which all steps share. The reporter asks for one if an at-most-once sink holds new
+        // output.
         if (wants_checkpoint || self.attempt.budget.wants_checkpoint())
             && !self.has_asked_for_checkpoint
         {
@@ -253,6 +268,7 @@ impl RunningStage {
         for notice in self.stage.notices().drain(..) {
             (self.attempt.notify)(&notice);
         }
+        // Each reply tells a sender that has stopped being idle what this stage's watermark is.
         for reply in self.stage.wakeup_replies().drain(..) {
             WorkerReport::Wakeup(reply).send(&*context.transport)?;
         }
@@ -275,7 +291,7 @@ impl RunningStage {
         self.log.trim(task.steps[0].needs_since)?;
         task.steps[0].state.pieces = self.log.take_new_segments();
         // Sealing makes the output that a sink has staged durable. Only this process can do that
-        // for its own writers.
+        // for its own writers. The `Epoch` only carries the sink's state to the sink.
         for snapshot in &task.steps {
             let step = &context.plan.graph().steps()[snapshot.step];
             let StepState {
@@ -316,9 +332,10 @@ fn worker_attempt(context: &WorkerContext, ids: AttemptIds) -> Attempt {
     };
     let mut attempt = context.plan.new_attempt(&*context.environment, &notify);
     attempt.number = ids.attempt;
+    // All the processes of an attempt use the leader's token, which is the attempt's random id.
     attempt.token = ids.token;
     attempt.restored = ids.restored;
-    // The leader is process 0.
+    // `Remote` is the context of one process of a cluster job. The leader is process 0.
     attempt.remote = Some(Remote::new(context.number() as u32 + 1, send));
     attempt
 }
