@@ -37,7 +37,7 @@ const MIN_PANEL_SPACING: f64 = 345.0;
 pub(crate) struct Layout<'a> {
     pub(crate) sheet: &'a Sheet,
     pub(crate) axis: Axis,
-    /// The key of each panel. A sheet without lines has one panel, with an empty key.
+    /// The key of each panel. A sheet without lines has one panel, whose key is the empty string.
     pub(crate) keys: Vec<&'a str>,
     /// The lines that are drawn.
     pub(crate) lines: Vec<PlacedLine<'a>>,
@@ -133,6 +133,7 @@ impl<'a> Layout<'a> {
 
         let mut occupied = Vec::<OccupiedSpace<'_>>::new();
         for line in lines {
+            // Any other entry is a too-late element, which is drawn in the step's first lane.
             let Entry::Pane(pane) = &line.entry else {
                 self.lines.push(PlacedLine {
                     line,

@@ -1,5 +1,5 @@
-//! Tables and SVG pictures of panes, for [Panewise](https://docs.rs/panewise)'s test kit,
-//! its web page and `panewise replay`.
+//! Tables and SVG pictures of panes, for [Panewise](https://docs.rs/panewise)'s test kit, the web
+//! page of a running job, and `panewise replay`, the command for trying out triggers.
 
 mod axis;
 mod canvas;

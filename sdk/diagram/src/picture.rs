@@ -36,8 +36,8 @@ impl Sheet {
     ///
     /// Event time runs from left to right, and processing time upwards, with a row for each step of
     /// the script. The picture shows the elements, the watermark, each pane as a bar over its
-    /// window, and retractions as dashed bars. It has a panel for each of the first four keys, and
-    /// shows the first 300 steps.
+    /// window, and retractions (which cancel earlier panes) as dashed bars. It has a panel for each
+    /// of the first four keys, and shows the first 300 steps.
     pub fn to_svg(&self) -> String {
         picture([("", self)])
     }
@@ -78,6 +78,8 @@ fn draw_sheets<'a>(
 
 /// Draws one sheet below `sheet_top`, and returns the y coordinate at which the drawing ends.
 fn draw_sheet(layout: &Layout<'_>, sheet_top: f64, canvas: &mut Canvas) -> f64 {
+    // A single panel with the empty string as its key shows values without keys, and has no
+    // heading.
     let heading_height = if layout.keys == [""] {
         4.0
     } else {
@@ -126,6 +128,7 @@ fn draw_processing_time_axis(layout: &Layout<'_>, top: f64, bottom: f64, canvas:
         canvas.text(LEFT_MARGIN - 8.0, y, "end", "note", text);
     };
     for (step, cause) in layout.drawn_steps() {
+        // `Clock` is an advance of processing time. `times` is the sheet's format for times.
         if let ScriptStep::Clock(time) = cause.step {
             let time = layout.sheet.times.time(time);
             let without_date = time.rsplit(' ').next().unwrap_or(&time);

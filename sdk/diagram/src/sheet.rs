@@ -35,9 +35,10 @@ pub struct Sheet {
 /// One step of a script, which may cause panes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cause {
-    /// The name of the step's input, if the script has several.
+    /// The name of the input that the step belongs to, if the script has several inputs.
     pub input: Option<&'static str>,
-    /// The step. An element is a pair of its key, which may be empty, and its value.
+    /// The step. An element is a pair of its key and its value. The key is the empty string if the
+    /// element has none.
     pub step: ScriptStep<(String, String)>,
 }
 
@@ -47,7 +48,7 @@ pub struct Line {
     /// The index of the line's cause in [`Sheet::causes`]. The index after the last cause means
     /// the end of the input.
     pub step: usize,
-    /// The key, which may be empty.
+    /// The key, or the empty string if the value has no key.
     pub key: String,
     /// The pane or the too-late element.
     pub entry: Entry,
@@ -169,6 +170,7 @@ impl Sheet {
                 } else {
                     self.times.time(pane.time)
                 };
+                // `last` marks a pane that fired because its window expired.
                 let last = if pane.last { ", last" } else { "" };
                 let pane_info = format!("#{} {}{last}", pane.index, pane.timing);
                 let sign = if pane.retraction { '-' } else { '+' };

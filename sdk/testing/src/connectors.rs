@@ -7,7 +7,8 @@
 //! In that protocol, each writer *stages* its output, which yields *committables* (`receipts`) that
 //! describe the staged output. The sink *seals* the output (makes it durable), the checkpoint is
 //! stored, and the sink *commits* the output (makes it visible). An `Epoch` holds the committables
-//! of one checkpoint. The *local runners* are those that use one process.
+//! of one checkpoint. The *local runners* are those that use one process. A *finite* source is any
+//! source that ends, whether it is processed in batch mode (bounded) or as a stream.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -77,9 +78,10 @@ type Occurrences = BTreeMap<String, usize>;
 /// used up or the eight crashes are over. `source` is called for each run. Elements are compared by
 /// their `Debug` text, in any order. A few hundred elements are a good amount.
 ///
-/// A source whose input is [redelivered](Rereading::Redelivery) may repeat elements. A source that
-/// can [never](Rereading::Never) reread its input is run once, without crashes. An unbounded source
-/// is stopped when it has emitted all the expected elements.
+/// A source whose unacknowledged input is [redelivered](Rereading::Redelivery), as by a message
+/// broker, may repeat elements. A source that can [never](Rereading::Never) reread its input is run
+/// once, without crashes. A source that never ends is stopped when it has emitted all the expected
+/// elements.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -128,7 +130,8 @@ pub fn check_source<S: Source<Item: Debug>>(
 ///
 /// The runs use each local runner and different parallelisms. `sink` is called for each run.
 /// Elements are compared by their `Debug` text, in any order. A few hundred elements are a good
-/// amount. A sink whose delivery is [immediate](Delivery::Immediate) may repeat elements.
+/// amount. A sink whose delivery is [immediate](Delivery::Immediate), so that its output is visible
+/// without a commit, may repeat elements.
 ///
 /// ```
 /// # use panewise::prelude::*;
@@ -190,8 +193,8 @@ fn assert_same_elements(found: &Occurrences, expected: &Occurrences, may_repeat:
 }
 
 /// Runs a job that writes `input` to `sink`, once for each of `crashes` and then once without a
-/// crash. Returns as soon as a run succeeds. `is_complete` says whether an unbounded job has
-/// committed all its expected output, and can be stopped.
+/// crash. Returns as soon as a run succeeds. `is_complete` says whether a job whose source never
+/// ends has committed all its expected output, and can be stopped.
 #[track_caller]
 fn run_with_crashes<T: Element, K: Sink<T>>(
     input: impl Fn(&Pipeline) -> PCollection<T>,
@@ -252,7 +255,7 @@ fn run_once(
 ) -> Result<()> {
     let started_at = Instant::now();
     let planned = PlannedJob::new(pipeline, options)?;
-    // The job does not handle the process's signals (`false`), and has no observer.
+    // The job does not handle the process's signals (`false`), and nothing monitors it (`None`).
     let job = job::start(planned, false, |_| Ok(None))?;
     let mut checkpoints_when_complete = None;
     while !job.status().has_ended() {
@@ -411,6 +414,7 @@ impl Writer<String> for MemoryWriter {
     }
 
     fn stage(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        // `commit` adds a committable to the checkpoint. Nothing is published yet.
         snapshot.commit(&(snapshot.barrier.id, std::mem::take(&mut self.rows)))
     }
 }

@@ -2,7 +2,7 @@
 //! elements give as a bounded input.
 //!
 //! The *net result* is the set of values that are current when the input ends, after retractions
-//! have cancelled their panes.
+//! (negated copies of earlier panes) have cancelled those panes.
 //!
 //! A *batch* here is a run with bounded input. A *script* is a stream's input as a list of *steps*:
 //! elements, watermarks and advances of processing time (`Clock`). The *sample* is the user's list
@@ -76,8 +76,8 @@ impl<T: Debug> Debug for Counterexample<T> {
 ///
 /// A hundred seeded runs vary the order of the sample, the watermark, processing time, the runner
 /// and the batch size. An element may arrive up to `lateness` behind the watermark. The sample
-/// keeps its order if the transform depends on the order of arrival, as `apply_changes` and
-/// `latest_per_key` do.
+/// keeps its order if the transform depends on the order of arrival, as `apply_changes` (which
+/// turns a log of changes into elements and retractions) and `latest_per_key` do.
 ///
 /// ```
 /// use panewise::prelude::*;
@@ -128,14 +128,14 @@ pub fn find_late_data_failure<T: Element + Clone + Debug + Sync, U: Element + De
             disorder(&mut arrivals, &mut random);
         }
         let steps = random_script(arrivals, lateness, &mut random);
-        let workers = random.random_range(1..=3);
+        let parallelism = random.random_range(1..=3);
         let batch_size = [1, 3, 4096][random.random_range(0..3_usize)];
-        let mut options = run_options(RUNNERS[seed as usize % 3], workers, batch_size);
+        let mut options = run_options(RUNNERS[seed as usize % 3], parallelism, batch_size);
         let Some(mut mismatch) = subject.stream_mismatch(&steps, &expected, &options)? else {
             continue;
         };
 
-        // A counterexample is simpler to debug on the direct runner.
+        // A counterexample is simpler to debug on the direct runner, which uses one thread.
         if let Some(on_direct) = subject.stream_mismatch(&steps, &expected, &direct_options())? {
             options = direct_options();
             mismatch = on_direct;

@@ -6,7 +6,7 @@
 //! A *script* is a test input: a list of elements, watermarks and advances of processing time, each
 //! called a *step* or a *cause*. The *local runners* are `direct`, `microbatch` and `streaming`. A
 //! *sheet* holds a run's panes as text, and a *transcript* is a sheet with the panes themselves. A
-//! *grouping* is a step that groups by key and window. A *retraction* is a negated copy of an
+//! *grouping* is a transform that groups by key and window. A *retraction* is a negated copy of an
 //! earlier pane, which cancels that pane. An element is *too late* if its window had expired.
 
 use std::fmt::Debug;
@@ -25,17 +25,18 @@ use crate::transcript::Transcript;
 
 /// The methods that run a script through a transform.
 pub trait PanesOf {
-    /// The transform's argument: a collection, or the [`Inputs`] of a [`Script`].
+    /// The transform's argument: a collection, or the [`Inputs`] of a [`Script`], which is a script
+    /// with several named inputs.
     type Input;
 
     /// Returns the transcript of the direct runner, and checks that the other local runners agree.
     ///
     /// The runners must emit the same panes. But if the transform has several groupings or stateful
     /// steps, a flatten, a reshuffle, an async step or a step with two inputs, its panes are not
-    /// deterministic, and the runners need only give the same net result. A transform whose output
-    /// is a changelog, as that of `with_panes` or `upserts` is, has no net result, because its
-    /// retractions have become ordinary records. If such a transform's panes are not deterministic
-    /// either, the runners need only succeed.
+    /// deterministic, and the runners need only give the same net result. Some transforms, such as
+    /// `with_panes` and `upserts`, turn panes and retractions into ordinary records that describe
+    /// each change. Their output is a changelog, and has no net result. If such a transform's panes
+    /// are not deterministic either, the runners need only succeed.
     ///
     /// # Panics
     /// If the pipeline fails validation or fails to run, or if the runners disagree.
@@ -162,6 +163,7 @@ enum LineOrder {
 
 /// Returns the panes and the too-late elements of a run as a sheet.
 fn to_sheet<U: Debug>(script_run: &ScriptRun<U>, causes: &[Cause], order: LineOrder) -> Sheet {
+    // A run's `records` are its panes and retractions, each with the script step that caused it.
     let mut pane_lines = Vec::new();
     for record in &script_run.records {
         let (key, value) = key_and_value(&format!("{:?}", record.pane.value));
@@ -315,8 +317,9 @@ fn compare_runners<U: Element + Debug>(
 /// Returns the options of the runs that are compared with the reference run.
 fn other_runner_options<U>(reference: &ScriptRun<U>) -> [RunOptions; 4] {
     // Large batches change how inputs interleave. That matters to a transform with two inputs.
-    // After a flatten, it could also let a too-late element arrive before the watermark that
-    // expires its window.
+    // After a flatten, the interleaving could also let a too-late element arrive before the
+    // watermark that expires its window. `exceeded_lateness` says that the reference run had such
+    // an element.
     let has_flatten = reference.count_steps(&["flatten"]) > 0;
     let depends_on_interleaving =
         reference.has_two_inputs() || (has_flatten && reference.exceeded_lateness);

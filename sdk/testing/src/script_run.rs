@@ -2,8 +2,9 @@
 //!
 //! A *script* is a test input that lists elements, watermarks and advances of processing time. A
 //! *retraction* is a negated copy of an earlier pane, which cancels that pane. The *net result* is
-//! the values that remain at the end. `Error::refused` creates a validation error. A *grouping* is
-//! a step that groups by key and window.
+//! the values that remain at the end. An element is *too late* if its window had expired.
+//! `Error::refused` creates a validation error. A *grouping* is a step that groups by key and
+//! window.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -27,10 +28,10 @@ pub(super) const RUNNERS: [&str; 3] = ["direct", "microbatch", "streaming"];
 pub(super) type BuildTest<'a, U> = &'a dyn Fn(&Pipeline) -> PCollection<U>;
 
 /// Returns the options of a test run, which never waits between microbatches.
-pub(super) fn run_options(runner: &str, workers: usize, batch_size: usize) -> RunOptions {
+pub(super) fn run_options(runner: &str, parallelism: usize, batch_size: usize) -> RunOptions {
     RunOptions::default()
         .with_runner(runner)
-        .with_parallelism(workers)
+        .with_parallelism(parallelism)
         .with_batch_size(batch_size)
         .with_batch_interval(Duration::ZERO)
 }
@@ -60,6 +61,7 @@ impl<U: Element + Debug> ScriptRun<U> {
     /// Builds the pipeline, and runs it to its end.
     pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
         let pipeline = Pipeline::new();
+        // `record_local` collects each output pane in memory, with the script step that caused it.
         let records = build(&pipeline).record_local();
         let mut planned = PlannedJob::new(&pipeline, options)?;
         planned.plan.metrics().lock().records_dropped_elements = true;
@@ -68,7 +70,8 @@ impl<U: Element + Debug> ScriptRun<U> {
         if options.batch_size == 1 {
             planned.plan.follow_script_order();
         }
-        // The job does not handle the process's signals (`false`), and has no observer.
+        // The job does not handle the process's signals (`false`), and nothing monitors it
+        // (`None`).
         let job = job::start(planned, false, |_| Ok(None))?;
         let plan = Arc::clone(job.plan());
         let report = job.wait()?;
@@ -86,7 +89,8 @@ impl<U: Element + Debug> ScriptRun<U> {
 }
 
 impl<U> ScriptRun<U> {
-    /// Returns the number of the pipeline's steps that have one of these kinds.
+    /// Returns the number of the pipeline's steps that have one of these kinds. Besides groupings,
+    /// `keyed` is the kind of any other step with state for each key.
     pub(super) fn count_steps(&self, kinds: &[&str]) -> usize {
         let steps = self.description.steps.iter();
         steps.filter(|step| kinds.contains(&&*step.kind)).count()
@@ -116,9 +120,9 @@ pub(super) struct NetResult<U> {
 }
 
 impl<U: Element + Debug> NetResult<U> {
-    /// Runs the transform, and returns its net result. Retractions cancel their panes. If later
-    /// panes replace earlier panes without retractions, only the pane that each window emits when
-    /// it expires counts.
+    /// Runs the transform, and returns its net result. Retractions cancel their panes. If a window
+    /// can fire several times without retractions, the transform is run again so that each window
+    /// fires only once, when it expires, and those panes are the result.
     pub(super) fn run(build: BuildTest<'_, U>, options: &RunOptions) -> Result<Self> {
         Self::run_with(build, &|build| ScriptRun::run(build, options))
     }
@@ -143,6 +147,8 @@ impl<U: Element + Debug> NetResult<U> {
             script_run = run_trial(&|pipeline: &Pipeline| build(pipeline).closing_panes())?;
         }
         let steps = &script_run.description.steps;
+        // A changelog step, such as `with_panes`, turns panes and retractions into ordinary
+        // records.
         if let Some(step) = steps.iter().find(|step| step.kind == "changelog") {
             return Err(Error::refused(
                 "no_net_result",

@@ -25,7 +25,8 @@ pub struct Transcript<U> {
     pub(super) sheet: Sheet,
     /// The panes and retractions, in the order in which they were emitted.
     pub(super) records: Vec<Recorded<U>>,
-    /// The net result, or the reason why the output has none.
+    /// The net result (the values that no retraction has cancelled), or the reason why the output
+    /// has none.
     pub(super) net: Result<NetResult<U>>,
 }
 
@@ -45,12 +46,13 @@ impl<U> Transcript<U> {
     }
 
     /// Returns the net result: the values of each window that remain once all panes and retractions
-    /// have been applied, as `final_values` gives them. In discarding mode, the net result is what
-    /// the transform gives if each window fires once, with all its elements.
+    /// have been applied, as the transform `final_values` gives them. In discarding mode, the net
+    /// result is what the transform gives if each window fires once, with all its elements.
     ///
     /// # Panics
-    /// If the output has no net result, because it is a changelog, such as the output of
-    /// `with_panes`, or because `final_values` on it would fail validation.
+    /// If the output has no net result, because a step such as `with_panes` has turned its panes
+    /// and retractions into ordinary records (a changelog), or because `final_values` on it would
+    /// fail validation.
     #[track_caller]
     pub fn net(&self) -> &[(Interval, U)] {
         match &self.net {

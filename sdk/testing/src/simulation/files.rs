@@ -120,6 +120,7 @@ impl FileSystem {
         let is_hidden = file
             .file_name()
             .is_some_and(|name| name.to_string_lossy().starts_with(['.', '_']));
+        // `CHECKPOINTS` is the path of the job's checkpoint folder.
         if is_hidden || file.starts_with(CHECKPOINTS) {
             return;
         }

@@ -1,4 +1,5 @@
-//! Deterministic simulation of whole jobs.
+//! Tests whole jobs against crashes, with a simulated clock and disk. Each such test run is called
+//! a *simulation*, and its seed decides all that happens in it.
 //!
 //! The real operators, coordinator and sinks run under a seeded scheduler, on a simulated disk that
 //! is slow, fails, and loses unsynced data. A *fault* is any event that the simulation injects,
@@ -59,10 +60,11 @@ pub struct Simulated {
 /// take the job's files away, and second copies of the job. Each simulated process builds the
 /// pipeline afresh, with a random runner, parallelism, batch size and memory limit.
 ///
-/// Nothing touches the real disk. The result holds the job's
-/// [part files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html), and the files of
-/// any sink that writes through [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk). The
-/// sources must be finite. A seed replays exactly, unless a source uses its own threads or clocks.
+/// Nothing touches the real disk. The result holds the job's [part
+/// files](https://docs.rs/panewise/latest/panewise/io/struct.Parts.html) (the files that a sink
+/// publishes in a folder while the job runs), and the files of any sink that writes through
+/// [`Attempt::disk`](panewise_sdk::checkpoint::Attempt::disk). Every source must end. The same seed
+/// gives exactly the same run, unless a source uses its own threads or clocks.
 ///
 /// The simulation fails if the job cannot finish after the last fault, if a visible file ever
 /// changes, if a file that was committed exactly once is gone at the end, or if a hidden file (one
@@ -88,11 +90,11 @@ pub fn simulate(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
 
 /// Runs a job under the same faults and checks as [`simulate`], but on a simulated cluster.
 ///
-/// The cluster has workers, which run the job's steps, and a leader, which drives the checkpoints
-/// and commits the sinks. Each of them builds the pipeline for itself. Besides the faults of the
-/// disk, the cluster aborts checkpoints and takes savepoints. It loses, delays and repeats its
-/// notices that a checkpoint is stored, and it replaces the leader while the old leader may still
-/// commit.
+/// The cluster has worker processes, which run the job's steps, and a leader, which drives the
+/// checkpoints and commits the sinks. Each of them builds the pipeline for itself. Besides the
+/// faults of the disk, the cluster aborts checkpoints and takes savepoints. It loses, delays and
+/// repeats its notices that a checkpoint is stored, and it replaces the leader while the old leader
+/// may still commit.
 pub fn simulate_cluster(seed: u64, build: impl Fn(&Pipeline)) -> Result<Simulated> {
     simulate_with(seed, &build, cluster::run_to_end)
 }
@@ -112,7 +114,8 @@ fn simulate_with(
     let max_faults = state.random.random_range(1..=12);
     state.faults_left = max_faults;
     state.reader_takes_files = state.random.random_ratio(1, 3);
-    // The rate is between 0.001 and 0.1, and is uniform on a logarithmic scale.
+    // The probability of a fault at each disk call or wait is between 0.001 and 0.1, and is uniform
+    // on a logarithmic scale.
     state.fault_rate = 0.1_f64.powf(state.random.random_range(1.0..3.0));
     drop(state);
     let overlaps = run_to_end(&simulation, build)
@@ -178,9 +181,9 @@ fn check_files(state: &mut WorldState, seed: u64, commits_early: bool) -> Result
 fn random_options(random: &mut SmallRng) -> RunOptions {
     let mut pick = |choices: &[usize]| choices.choose(random).copied().unwrap_or(1);
     let runner = RUNNERS[pick(&[0, 1, 2])];
-    let workers = pick(&[1, 2, 3, 5]);
+    let parallelism = pick(&[1, 2, 3, 5]);
     let batch_size = pick(&[1, 1, 2, 7]);
-    let mut options = run_options(runner, workers, batch_size)
+    let mut options = run_options(runner, parallelism, batch_size)
         .with_buffer(pick(&[1, 1, 4]))
         .with_batch_interval(Duration::from_millis(3))
         .with_checkpoint_dir(CHECKPOINTS)

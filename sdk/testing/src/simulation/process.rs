@@ -5,9 +5,11 @@
 //! point, the seeded random generator decides whether tasks take turns, another process runs, or a
 //! fault is injected.
 //!
-//! The *coordinator* starts the job and drives its checkpoints. A *task* runs a part of the job in
-//! short *turns*. An *attempt* is one run of the job, from a start or restore. A *fault* is a
-//! crash, a power cut (which also loses unsynced data), a stop, a savepoint or a failed disk call.
+//! The *coordinator* starts the job and drives its checkpoints. A *task* is one parallel instance
+//! of a chain of steps, and works in short *turns*. A *simulation* is one seeded test run of a job,
+//! with a simulated clock and disk. An *attempt* is one run of the job, from a start or restore. A
+//! *fault* is a crash, a power cut (which also loses unsynced data), a stop, a savepoint or a
+//! failed disk call.
 
 use std::hash::{DefaultHasher, Hash};
 use std::io::{self, Cursor, Read};
@@ -64,14 +66,14 @@ pub(super) struct WorldState {
     pub(super) faults_left: u32,
     /// The probability of a fault at each scheduling point.
     pub(super) fault_rate: f64,
-    /// Whether a simulated consumer of the job's output (the *reader*) removes the sink's part
-    /// files as they appear.
+    /// Whether a simulated consumer of the job's output (the *reader*) removes the sink's output
+    /// files (*part files*) as they appear.
     pub(super) reader_takes_files: bool,
     /// The number of crashes so far, with or without a power cut.
     pub(super) crashes: u32,
     power_cuts: u32,
-    /// The identifiers (`token`) of the processes that take turns. Only the first process in the
-    /// list runs.
+    /// The random ids (`token`) of the processes that are alive, which run one at a time. Only the
+    /// first process in the list runs.
     run_queue: Vec<u32>,
 }
 
@@ -133,9 +135,11 @@ pub(super) struct Process(Arc<ProcessState>);
 /// The state that the handles on one [`Process`] share.
 pub(super) struct ProcessState {
     pub(super) simulation: Arc<SharedSimulation>,
+    /// The job's validated pipeline, divided into chains of steps.
     pub(super) plan: Plan,
     /// A random number that identifies the process.
     token: u32,
+    /// The handle through which the job is told to stop or to take a savepoint.
     pub(super) control: ControlHandle,
     /// Whether the process has crashed or ended.
     is_dead: AtomicBool,
@@ -172,6 +176,7 @@ impl Process {
         let mut state = simulation.state();
         let token = state.random.random();
         state.run_queue.push(token);
+        // Keep operators from using random seeds of their own.
         plan.make_repeatable();
         Self(Arc::new(ProcessState {
             simulation: Arc::clone(simulation),
@@ -256,6 +261,7 @@ impl Process {
             self.simulation.pass_time(TURN_MICROS);
         }
         if tasks.is_empty() {
+            // Tell the coordinator that every task has ended.
             signals.runner_returned(Ok(()));
             *running = None;
         }
@@ -375,6 +381,8 @@ impl Host for Process {
 
     fn start(&self, stages: Vec<Vec<Stage>>, signals: Arc<JobSignals>) -> Result<()> {
         let clock = Clock::Simulated(Arc::clone(&self.simulation.now_micros));
+        // This connects the stages (chains of steps) with queues. The 0 says that the tasks are not
+        // scheduled in rounds.
         let tasks_by_stage = task::connect(&self.plan, stages, &signals, &clock, 0);
         let tasks = tasks_by_stage.into_iter().flatten().collect();
         *lock(&self.running) = Some(RunningTasks { tasks, signals });

@@ -35,6 +35,7 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<ScriptR
     loop {
         step += 1;
         let pipeline = Pipeline::new();
+        // `record_local` collects each output pane in memory, with the script step that caused it.
         let recorded = build(&pipeline).record_local();
         let mut plan = PlannedJob::new(&pipeline, &options_for_step(step))?.plan;
         // Every part of the job processes the script's steps in order, even if they arrive from
@@ -71,10 +72,10 @@ pub(crate) fn run<U: Element + Debug>(build: BuildTest<'_, U>) -> Result<ScriptR
 
 /// Returns options whose runner, parallelism and memory limit change from one step to the next.
 fn options_for_step(step: usize) -> RunOptions {
-    let workers = [1, 3, 2, 5][step % 4];
+    let parallelism = [1, 3, 2, 5][step % 4];
     // The limits are in bytes. The small ones force state to spill.
     let memory_limit = [1, u64::MAX, 1, 2000, u64::MAX][step % 5];
-    run_options(RUNNERS[step % 3], workers, 1)
+    run_options(RUNNERS[step % 3], parallelism, 1)
         .with_memory_limit(memory_limit)
         .with_checkpoint_dir(CHECKPOINTS)
         .with_checkpoint_interval(CHECKPOINT_INTERVAL)
@@ -90,6 +91,8 @@ fn crash_after_step(step: u64, process: &Process, task: &Task) -> bool {
         process.crash_with_power_cut();
         return false;
     }
+    // A task may run unless it is a source that has reached the step. Such a source runs only to
+    // send on a checkpoint's barrier.
     if !task.reads_source() || task.script_step() < step || task.has_barrier() {
         return true;
     }

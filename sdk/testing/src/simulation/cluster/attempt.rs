@@ -1,12 +1,12 @@
-//! Runs one attempt on the simulated cluster, as a sequence of *steps*. In each step one randomly
-//! chosen thing happens, such as a worker processing a record.
+//! Runs one attempt on the simulated cluster, as a loop. In each iteration one randomly chosen
+//! thing happens, such as a worker processing a record.
 //!
 //! An *attempt* is one run of the job, from a start or restore. The *engine* stands for a system
 //! such as Flink, which carries records, aligns barriers and stores checkpoints. A *worker* runs
-//! one instance of a *stage*, which is the steps between two shuffles. The *leader* drives the
-//! checkpoint protocol and commits the sinks. The *client* is the program that submitted the job. A
-//! *zombie* is a leader that has been replaced but is still running. A *fault* is a failure that
-//! the simulation injects.
+//! one instance of a *stage*, which is the pipeline's steps between two shuffles. The *leader*
+//! drives the checkpoint protocol and commits the sinks. The *client* is the program that submitted
+//! the job. A *zombie* is a leader that has been replaced but is still running. A *fault* is a
+//! failure that the simulation injects.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -33,8 +33,8 @@ use super::{Engine, Zombie};
 use crate::simulation::BuildJob;
 use crate::simulation::process::{Process, SharedSimulation};
 
-/// An attempt that takes more steps than this is taken to hang.
-const MAX_STEPS: u32 = 5_000_000;
+/// An attempt that takes more iterations than this is taken to hang.
+const MAX_ITERATIONS: u32 = 5_000_000;
 
 /// How an attempt has ended without an error.
 pub(super) enum Outcome {
@@ -121,6 +121,7 @@ fn plan_in_new_process(build: BuildJob<'_>, options: &RunOptions) -> Result<Plan
         placement,
         Some(&BTreeMap::new()),
     )?;
+    // Keep operators from using random seeds of their own.
     plan.make_repeatable();
     Ok(plan)
 }
@@ -133,6 +134,7 @@ impl<'a> Attempt<'a> {
         build: BuildJob<'_>,
         options: &RunOptions,
     ) -> Result<Self> {
+        // `submitted` is the client's plan. The leader and each worker build the pipeline again.
         let submitted = Arc::new(plan_in_new_process(build, options)?);
         panewise_cluster::check_plan(&submitted)?;
         let layout = Layout::new(&submitted, options.parallelism.unwrap_or(1))?;
@@ -171,7 +173,7 @@ impl<'a> Attempt<'a> {
             let senders = (0..ids.len()).filter(|&other| {
                 stages[ids[other].stage]
                     .target_stages()
-                    .any(|exit| exit == id.stage)
+                    .any(|target_stage| target_stage == id.stage)
             });
             let inbox = Inbox::new(senders);
             workers.push(WorkerNode {
@@ -223,9 +225,10 @@ impl<'a> Attempt<'a> {
         Ok(attempt)
     }
 
-    /// Takes random steps until the attempt ends. Each step takes 500 simulated microseconds.
+    /// Makes one random thing happen in each iteration, until the attempt ends. Each iteration
+    /// takes 500 simulated microseconds.
     pub(super) fn run(mut self) -> Result<Outcome> {
-        for _ in 0..MAX_STEPS {
+        for _ in 0..MAX_ITERATIONS {
             if !self.machine.is_alive() {
                 return Ok(Outcome::Other);
             }
@@ -253,7 +256,8 @@ impl<'a> Attempt<'a> {
         )
     }
 
-    /// Returns true at random, with the probability of the engine's `unreliability`.
+    /// Returns true at random. The probability is the engine's `unreliability`: its chance of
+    /// aborting a checkpoint, or of losing or repeating a notice.
     fn is_unlucky(&self) -> bool {
         self.machine
             .simulation
@@ -289,7 +293,9 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Sends a barrier or the end of the input through all of a sender's channels.
+    /// Sends a barrier or the end of the input through all of a sender's channels. The sender
+    /// `None` is the control channel, which carries the leader's commands and what the engine
+    /// injects.
     fn broadcast(&mut self, sender: Option<usize>, packet: &Packet) {
         for node in &mut self.workers {
             node.inbox.push(sender, packet.clone());
@@ -365,6 +371,7 @@ impl<'a> Attempt<'a> {
             None => self.leader.tick()?,
         }
         self.route(None);
+        // The leader is finishing once the job's last output is committed.
         if self.leader.is_finishing() && !self.has_ended_input {
             self.has_ended_input = true;
             self.broadcast(None, &Packet::End);

@@ -2,9 +2,10 @@
 //! unreliable as the contract in `panewise-cluster` allows.
 //!
 //! The *engine* stands for a system such as Flink, which carries records, stores checkpoints and
-//! restarts the job. The *leader* drives the checkpoint protocol and commits the sinks. An
-//! *attempt* is one run of the job, from a start or restore. A *notice* tells a worker or the
-//! leader that a checkpoint is stored. A *fault* is a failure that the simulation injects.
+//! restarts the job. A *worker* runs one parallel instance of a chain of steps. The *leader* drives
+//! the checkpoint protocol and commits the sinks. An *attempt* is one run of the job, from a start
+//! or restore. A *notice* tells a worker or the leader that a checkpoint is stored. A *fault* is a
+//! failure that the simulation injects.
 
 mod attempt;
 mod network;
@@ -57,11 +58,11 @@ pub(super) fn run_to_end(simulation: &Arc<SharedSimulation>, build: BuildJob<'_>
         let faults_before = simulation.state().faults_left;
         let outcome = Attempt::start(simulation, &mut engine, build, &random_options(simulation))
             .and_then(Attempt::run);
-        let was_calm = simulation.state().faults_left == faults_before;
+        let had_no_fault = simulation.state().faults_left == faults_before;
         match outcome {
-            Ok(Outcome::AlreadyFinished) if was_calm => return Ok(zombies),
+            Ok(Outcome::AlreadyFinished) if had_no_fault => return Ok(zombies),
             Ok(Outcome::LeaderReplaced) => zombies += 1,
-            Err(error) if was_calm || super::is_always_a_bug(&error) => {
+            Err(error) if had_no_fault || super::is_always_a_bug(&error) => {
                 return Err(error);
             }
             _ => {}
