@@ -419,7 +419,7 @@ fn a_file_beyond_a_limit_is_refused() {
             "once its aliases are expanded",
         ),
         (format!("l0: &l0 x\n{deep}"), "nested more than 64 deep"),
-        ("steps: &all [*all]".into(), "within what it stands for"),
+        ("steps: &all [*all]".into(), "that contains it"),
         (format!("{}x", "- ".repeat(200_000)), "job.yaml:1: "),
         ("#".repeat(2 << 20), "limit of 1 MiB"),
         (

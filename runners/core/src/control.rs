@@ -99,7 +99,7 @@ impl ControlHandle {
     pub fn stop(&self) {
         self.0.stopping.store(true, SeqCst);
         self.0.stopped.notify_one();
-        self.wake_driver();
+        self.wake_coordinator();
     }
 
     /// Stops reading, as if every input ended here. All windows fire, and the job succeeds and is
@@ -133,7 +133,7 @@ impl ControlHandle {
         if !self.0.has_ended.load(SeqCst) {
             requests.push(SavepointRequest { location, reply });
         }
-        self.wake_driver();
+        self.wake_coordinator();
         outcome
     }
 
@@ -194,7 +194,7 @@ impl ControlHandle {
 
     /// Wakes the coordinator from [`wait`](Self::wait). If the coordinator is not waiting, its next
     /// wait returns at once.
-    pub fn wake_driver(&self) {
+    pub fn wake_coordinator(&self) {
         *lock(&self.0.has_event) = true;
         self.0.event_signal.notify_one();
     }

@@ -3,7 +3,7 @@
 //! A *script* is a pipeline's input as a list of *steps*. Each step is an element, a watermark or
 //! an advance of processing time. A sheet lists the steps, and the panes that each step caused.
 //!
-//! A *retraction* is a negated copy of an earlier pane, which cancels that pane. An element is *too
+//! A *retraction* is a flagged copy of an earlier pane, which cancels that pane. An element is *too
 //! late* if its window had expired. `ScriptStep::Clock` is an advance of processing time.
 
 use std::fmt;

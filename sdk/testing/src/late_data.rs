@@ -2,7 +2,7 @@
 //! elements give as a bounded input.
 //!
 //! The *net result* is the set of values that are current when the input ends, after retractions
-//! (negated copies of earlier panes) have cancelled those panes.
+//! (flagged copies of earlier panes) have cancelled those panes.
 //!
 //! A *batch* here is a run with bounded input. A *script* is a stream's input as a list of *steps*:
 //! elements, watermarks and advances of processing time (`Clock`). The *sample* is the user's list

@@ -6,7 +6,7 @@
 //! A *script* is a test input: a list of elements, watermarks and advances of processing time, each
 //! called a *step* or a *cause*. The *local runners* are `direct`, `microbatch` and `streaming`. A
 //! *sheet* holds a run's panes as text, and a *transcript* is a sheet with the panes themselves. A
-//! *grouping* is a transform that groups by key and window. A *retraction* is a negated copy of an
+//! *grouping* is a transform that groups by key and window. A *retraction* is a flagged copy of an
 //! earlier pane, which cancels that pane. An element is *too late* if its window had expired.
 
 use std::fmt::Debug;

@@ -1,7 +1,7 @@
 //! Runs a transform under test once, and computes its net result.
 //!
 //! A *script* is a test input that lists elements, watermarks and advances of processing time. A
-//! *retraction* is a negated copy of an earlier pane, which cancels that pane. The *net result* is
+//! *retraction* is a flagged copy of an earlier pane, which cancels that pane. The *net result* is
 //! the values that remain at the end. An element is *too late* if its window had expired.
 //! `Error::refused` creates a validation error. A *grouping* is a step that groups by key and
 //! window.

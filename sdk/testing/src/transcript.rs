@@ -1,7 +1,7 @@
 //! [`Transcript`]: the panes that a transform emitted for a script, for snapshots and assertions.
 //!
 //! A *script* is a test input that lists elements, watermarks and advances of processing time. A
-//! *retraction* is a negated copy of an earlier pane, which cancels that pane. An element is *too
+//! *retraction* is a flagged copy of an earlier pane, which cancels that pane. An element is *too
 //! late* if its window had expired.
 
 use std::fmt::{self, Debug, Display};

@@ -136,7 +136,7 @@ pub(super) fn connect(restarts_after_errors: bool) -> Result<(HostSender, HostRe
             while let Ok(frame) = HostFrame::read(&mut socket)
                 && send_data.send(frame).is_ok()
             {
-                worker_loop.wake_driver();
+                worker_loop.wake_coordinator();
             }
         })?;
 

@@ -138,7 +138,7 @@ struct WakeWorker(ControlHandle);
 
 impl Wake for WakeWorker {
     fn wake(self: Arc<Self>) {
-        self.0.wake_driver();
+        self.0.wake_coordinator();
     }
 }
 

@@ -6,7 +6,7 @@
 //! apart. `Error::refused` makes a validation error with the given code.
 //!
 //! A *grouping* is a step that groups by key and window. In retracting mode, a grouping cancels
-//! each earlier pane with a *retraction* (a negated copy) before it emits the replacement.
+//! each earlier pane with a *retraction* (a flagged copy) before it emits the replacement.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -8,7 +8,7 @@
 //! same batches through the new code, in a *trial* copy of the stage, and compares the digests.
 //!
 //! A *grouping* is a step that groups by key and window. A *retracting grouping* cancels each
-//! earlier pane with a *retraction* (a negated copy) before it emits the next. A *digest* is a hash
+//! earlier pane with a *retraction* (a flagged copy) before it emits the next. A *digest* is a hash
 //! of elements. A *router* is the operator that sends a stage's elements into a shuffle. A *stage*
 //! is a chain of steps between two shuffles, like an operator chain in Flink.
 

@@ -19,7 +19,7 @@ use crate::sync::lock;
 /// The state through which one attempt's coordinator and tasks signal each other.
 #[derive(Default)]
 pub struct JobSignals {
-    /// The requests that the job has been given from outside.
+    /// The requests from the application or an operating system signal, such as to stop the job.
     pub control: ControlHandle,
     /// Whether this attempt's tasks must stop where they are.
     halted: AtomicBool,
@@ -31,7 +31,7 @@ pub struct JobSignals {
     barrier: Mutex<Option<Barrier>>,
     /// The number of `barrier`, which tasks can read without a lock.
     barrier_id: AtomicU64,
-    /// The snapshots that the coordinator has not taken yet, each with the number of its task.
+    /// The snapshots that the coordinator has not collected yet, each with its task's number.
     snapshots: Mutex<Vec<(usize, StageSnapshot)>>,
     /// The log messages for the user that the coordinator has not taken yet.
     notices: Mutex<Vec<String>>,
@@ -64,7 +64,7 @@ impl JobSignals {
     pub fn fail(&self, error: Error) {
         lock(&self.failure).get_or_insert(error);
         self.halt();
-        self.control.wake_driver();
+        self.control.wake_coordinator();
     }
 
     /// Removes and returns the attempt's error, if there is one.
@@ -82,7 +82,7 @@ impl JobSignals {
             self.fail(error);
         }
         self.has_returned.store(true, SeqCst);
-        self.control.wake_driver();
+        self.control.wake_coordinator();
     }
 
     pub(crate) fn has_returned(&self) -> bool {
@@ -108,13 +108,13 @@ impl JobSignals {
     /// Gives a task's snapshot to the coordinator.
     pub(crate) fn report(&self, task: usize, snapshot: StageSnapshot) {
         lock(&self.snapshots).push((task, snapshot));
-        self.control.wake_driver();
+        self.control.wake_coordinator();
     }
 
     /// Gives the coordinator a log message for the user.
     pub(crate) fn notify(&self, notice: String) {
         lock(&self.notices).push(notice);
-        self.control.wake_driver();
+        self.control.wake_coordinator();
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {

@@ -2,7 +2,7 @@
 //!
 //! A *grouping* is a step that groups or combines by key and window, and emits panes. A *keyed
 //! step* runs a function with state and timers for each key, as a stateful `DoFn` or a join does.
-//! In retracting mode, a *retraction* is a negated copy of an earlier pane, which cancels that
+//! In retracting mode, a *retraction* is a flagged copy of an earlier pane, which cancels that
 //! pane. *Plain records* are elements that later steps treat as independent data, and not as
 //! versions of a window's result. An element is *too late* if it arrives after its window has
 //! expired.

@@ -3,7 +3,7 @@
 //! these properties.
 //!
 //! A keyed step has one or two inputs. An element is *too late* if it arrives after the allowed
-//! lateness has passed. A *retraction* is a negated copy of an earlier element, which cancels that
+//! lateness has passed. A *retraction* is a flagged copy of an earlier element, which cancels that
 //! element.
 
 use std::time::Duration;

@@ -7,7 +7,7 @@
 //! the receiving instance for each element.
 //!
 //! The *planner* divides the graph into stages. A *grouping* is a step that groups or combines by
-//! key and window. A *retraction* is a negated copy of an earlier pane, which cancels that pane,
+//! key and window. A *retraction* is a flagged copy of an earlier pane, which cancels that pane,
 //! and a *firing* is a new pane together with the retractions of the panes that it replaces. *Plain
 //! records* are elements that later steps treat as independent data. *Rejects* are records that a
 //! source cannot decode or a sink cannot write (dead letters).

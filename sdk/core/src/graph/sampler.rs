@@ -7,7 +7,7 @@
 //! when they reached the next grouping. A restore runs the samples through the closures again and
 //! compares the digests.
 //!
-//! A *grouping* is a step that groups or combines by key and window. A *retraction* is a negated
+//! A *grouping* is a step that groups or combines by key and window. A *retraction* is a flagged
 //! copy of an earlier pane, which cancels that pane downstream.
 
 use xxhash_rust::xxh3::xxh3_64;

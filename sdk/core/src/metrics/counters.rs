@@ -20,8 +20,9 @@ pub struct Counters {
     pub received: Counter,
     /// The elements that the step has emitted on its main output (output 0).
     pub emitted: Counter,
-    /// The elements that arrived behind the input watermark, counted once for each window that they
-    /// were late for.
+    /// The elements that arrived after the watermark had passed their window's end, counted once
+    /// for each such window. A step that orders elements by event time counts those whose own time
+    /// the watermark had passed.
     pub late: Counter,
     /// The elements that were dropped as too late, counted once for each window that they missed.
     pub dropped: Counter,
@@ -31,10 +32,10 @@ pub struct Counters {
     /// The input records that could not be decoded and were sent to a rejects (dead-letter) output.
     pub rejected: Counter,
     /// The elements that did not advance the watermark, because their event times were too far
-    /// ahead of the wall clock or of neighbouring elements.
+    /// ahead of the wall clock or of the elements that were read just before and after them.
     pub premature: Counter,
-    /// The timers that never fired, because user code set them during the last calls for a key,
-    /// just before the key's state was removed.
+    /// The timers that never fired, because user code set them in a callback that ran while
+    /// the key's state was expiring or the input was ending.
     pub discarded_timers: Counter,
     /// The size of a source's unread backlog, once the source has reported it. The unit is records,
     /// unless the source documents another.

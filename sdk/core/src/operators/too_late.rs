@@ -65,7 +65,7 @@ impl<T: Data> TooLateHandler<T> {
     /// fails the job. A policy of `None` adds the element to the too-late output. `watermark` is
     /// the operator's input watermark.
     ///
-    /// A retraction (a negated copy of an earlier pane) is never dropped, because that pane would
+    /// A retraction (a flagged copy of an earlier pane) is never dropped, because that pane would
     /// then stay in the results. Under `TooLate::Drop`, a too-late retraction fails the job.
     #[cold]
     pub(super) fn handle(

@@ -423,21 +423,11 @@ pub(crate) fn fields_of_sample(rows: &[Row]) -> Option<Fields> {
     let columns = ArrowTarget::default()
         .fields(&rows.iter().map(Some).collect::<Vec<_>>())
         .ok()?;
-    let with_type = |Converted { wanted, .. }| null_as_text(&wanted);
-    (!columns.is_empty()).then(|| columns.into_iter().map(with_type).collect())
-}
-
-/// Gives the type text to a field that has only been null, and to any such field or list item in it.
-fn null_as_text(field: &Field) -> Field {
-    let data_type = match field.data_type() {
-        DataType::Null => DataType::Utf8View,
-        DataType::List(item) => DataType::List(null_as_text(item).into()),
-        DataType::Struct(fields) => {
-            DataType::Struct(fields.iter().map(|field| null_as_text(field)).collect())
-        }
-        other => other.clone(),
+    let with_type = |Converted { wanted, .. }| match wanted.data_type() {
+        DataType::Null => wanted.with_data_type(DataType::Utf8View),
+        _ => wanted,
     };
-    field.clone().with_data_type(data_type)
+    (!columns.is_empty()).then(|| columns.into_iter().map(with_type).collect())
 }
 
 /// Converts rows to one record batch.

@@ -50,7 +50,7 @@ impl Document {
                 | Event::SequenceStart(_, Some(_))
                 | Event::MappingStart(_, Some(_)) => {
                     return Err(self
-                        .error_at(line, "YAML takes a value that starts with `!` for a tag")
+                        .error_at(line, "a value that starts with `!` is a YAML tag, and tags are not supported")
                         .help("put quotes round the value"));
                 }
                 Event::Scalar(text, style, anchor, None) => (anchor, scalar(line, &text, style)),
@@ -58,7 +58,8 @@ impl Document {
                     // The parser rejects an unknown anchor. So if `anchored` lacks this anchor, its
                     // list or map has not ended yet, and contains the alias.
                     let Some(target) = anchored.get(&anchor) else {
-                        return Err(self.error_at(line, "an alias is within what it stands for"));
+                        return Err(self
+                            .error_at(line, "an alias refers to a list or map that contains it"));
                     };
                     (NO_ANCHOR, target.clone())
                 }
@@ -145,13 +146,13 @@ impl Document {
         for Entry { key, .. } in &entries {
             let Some(name) = key.text() else {
                 return Err(
-                    self.error_at(key.line, "a name is needed here, and not a list or a map")
+                    self.error_at(key.line, "a key must be a name, and not a list or a map")
                 );
             };
             if !seen.insert(name) {
                 return Err(self
                     .error_at(key.line, format_args!("`{name}` is given twice"))
-                    .help("remove one of the two, or start another step with `- `"));
+                    .help("remove one of the two keys or, if the second begins another step of the job, put `- ` before it"));
             }
         }
         Ok(entries)

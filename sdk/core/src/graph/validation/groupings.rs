@@ -1,7 +1,7 @@
 //! The validation rules for groupings, including a grouping that reads the panes of another.
 //!
 //! A *grouping* is a step that groups or combines by key and window. In retracting mode, a grouping
-//! cancels each outdated pane with a negated copy, called a *retraction*. The `final_values`
+//! cancels each outdated pane with a flagged copy, called a *retraction*. The `final_values`
 //! transform keeps only each window's final result.
 //!
 //! `Error::refused` and `refuse_if` create validation errors, in which "it" means the grouping that

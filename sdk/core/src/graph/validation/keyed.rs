@@ -1,6 +1,6 @@
 //! The validation rules for keyed steps, side inputs, and steps that cannot take retractions.
 //!
-//! A *keyed step* runs a function with state and timers for each key. A *retraction* is a negated
+//! A *keyed step* runs a function with state and timers for each key. A *retraction* is a flagged
 //! copy of an earlier pane, which cancels that pane. An *origin* is an upstream step, usually a
 //! grouping, whose panes a collection holds.
 //!

@@ -1,6 +1,6 @@
 //! The validation rules for sinks, and for the steps that convert between panes and plain records.
 //!
-//! A *retraction* is a negated copy of an earlier pane, which cancels that pane. A pane is
+//! A *retraction* is a flagged copy of an earlier pane, which cancels that pane. A pane is
 //! *current* until it is retracted or replaced. *Plain records* are elements that later steps treat
 //! as independent data. An *origin* is an upstream step, usually a grouping, whose panes a
 //! collection holds. Its `multi_pane_mode` is its accumulation mode, if it can emit several panes

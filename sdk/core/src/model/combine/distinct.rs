@@ -30,10 +30,10 @@ impl<V: Data + Ord> CombineFn<V> for Distinct {
     }
 
     fn merge(&self, counts: &mut BTreeMap<V, u64>, mut other: BTreeMap<V, u64>) {
-        // Values that compare as equal can still differ, as the decimals 1.0 and 1.00 do. The value
-        // from `other` is kept, because a sliding window merges in the later values as `other` and
-        // subtracts the earliest values. Of two equal values, the one from `other` therefore leaves
-        // the window last.
+        // Values that compare as equal can still differ, as the decimals 1.0 and 1.00 do. Successive
+        // sliding windows reuse one accumulator: they merge in newer values as `other`, and subtract
+        // the oldest. The value from `other` is kept, so that a result never shows a value that has
+        // left the window.
         if counts.len() < other.len() {
             std::mem::swap(counts, &mut other);
             for (earlier_value, count) in other {

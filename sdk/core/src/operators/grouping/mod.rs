@@ -121,7 +121,7 @@ fn body_with_input<T: Element, K: Key, V: Data, C: CombineFn<V>>(
         {
             seed = None;
         }
-        // `Retained` keeps every value, so that a retraction (a negated copy of an earlier element)
+        // `Retained` keeps every value, so that a retraction (a flagged copy of an earlier element)
         // can remove its value. A combiner that cannot remove a value from its accumulator (has no
         // inverse) needs those values. Keeping them also lets the `direct` runner, which sets
         // `checked`, check that each retraction matches a value. A job with checkpoints

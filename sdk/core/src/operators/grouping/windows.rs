@@ -10,10 +10,11 @@
 //!
 //! A key's event-time timer is called its *wake* time. An upstream *firing* is a new pane from an
 //! earlier grouping, with the *retractions* that cancel the panes it replaces. A *partial
-//! aggregate* is an accumulator of values that were combined earlier. The grouper may keep on-time
-//! values outside this table, in its *buffer* (ungrouped, by window) or its *slices* (accumulators
-//! that overlapping windows share). It later adds the values of each key and window here as one
-//! *assembled* accumulator. `clock` means processing time.
+//! aggregate* is an accumulator of values that were combined earlier. An *on-time value* arrived
+//! before its window's end. The grouper may keep on-time values outside this table, in its *buffer*
+//! (ungrouped, by window) or its *slices* (accumulators that overlapping windows share). It later
+//! adds the values of each key and window here as one *assembled* accumulator.
+//! `clock` means processing time.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -50,8 +51,8 @@ pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     pub(super) window_states: Windowed<K, WindowState<C::Accumulator, C::Output>>,
     /// The input watermark and the processing time.
     pub(super) now: CurrentTimes,
-    /// The time up to which windows have expired. It never decreases, even if a restore raises the
-    /// allowed lateness.
+    /// Windows that end at or before this time have expired. The time never decreases, even if a
+    /// restore raises the allowed lateness.
     pub(super) expired: Timestamp,
     /// The panes that have fired but have not been emitted.
     pub(super) panes: Batch<(K, C::Output)>,
@@ -60,8 +61,8 @@ pub(super) struct LiveWindows<K, V, C: CombineFn<V>> {
     /// Whether triggers are evaluated only at [`Self::settle`], so that all of an upstream firing
     /// is added before any trigger is evaluated.
     defers_evaluation: bool,
-    /// Whether no upstream firing is partly added. It is false from when an element is added with
-    /// deferred evaluation until the firing ends.
+    /// True between upstream firings. It is false from when an element is added with deferred
+    /// evaluation until the firing ends.
     is_settled: bool,
     /// The windows that are ready to fire, but whose evaluation is deferred.
     deferred: Vec<(Slot, Interval)>,
@@ -326,7 +327,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
         self.timers.reset(slot, window, window_state, now.clock);
         let ready = machine.is_ready(window_state, window, now);
 
-        // A merge removes windows that may end anywhere after the merged window's start.
+        // The next checkpoint rewrites the key's windows that end at or after `changed_from`. That
+        // must cover the windows that a merge has removed, which end after the merged one's start.
         let changed_from = if self.merging.is_some() {
             window.start
         } else {
@@ -395,8 +397,8 @@ impl<K: Key, V: Data, C: CombineFn<V>> LiveWindows<K, V, C> {
             }
             return Ok(());
         }
-        // Every key gets exactly one pane with the same metadata, so only the first key's row of
-        // metadata is computed, and that row is repeated.
+        // Every key gets one pane with the same time, window and timing. A batch stores those in
+        // columns beside the values, so they are computed for the first key and then repeated.
         let Some((key, total)) = totals.next() else {
             return Ok(());
         };

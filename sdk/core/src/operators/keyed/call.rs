@@ -2,7 +2,7 @@
 //! timers.
 //!
 //! A *keyed function* is the code of a stateful transform, which is called for one key and window
-//! at a time. A timer's *hold* is its output timestamp, as in Beam. A *retraction* is a negated
+//! at a time. A timer's *hold* is its output timestamp, as in Beam. A *retraction* is a flagged
 //! copy of an earlier element. `TimeDomain::Clock` is processing time.
 
 use std::borrow::Cow;
