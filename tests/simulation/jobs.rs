@@ -26,7 +26,8 @@ enum Shape {
     Diamond,
     /// State, a bag, timers of both kinds and a time to live, by arrival or in order.
     Stateful,
-    /// Two sources in a join by time, whose rows are then joined as tables.
+    /// Two sources in a join by time, whose rows are then joined again whatever their event times
+    /// (`tables`).
     Joins,
     /// A side input in windows, for which elements wait.
     Side,

@@ -262,7 +262,8 @@ pub(super) struct SplitReader {
     /// The decoder of the current row group, once it is needed.
     decoder: Option<ParquetRecordBatchReader>,
     /// The position after the last batch. It moves to the next row group only when the next batch
-    /// is requested, so that `rest` can subtract the rows that have not been emitted.
+    /// is requested, so that the method [`Self::rest`] can step back over the rows of the last
+    /// batch that the source has not emitted yet.
     decoded: RowGroups,
 }
 

@@ -76,14 +76,16 @@ pub(crate) fn big_state(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
         .outputs()
 }
 
-/// Joins two streams as tables, so that every row stays in state. The tables have one row for each
-/// key, and `count` rows together. The only output is one sum of the rows' hashes at the end of the
-/// stream. A run that has been restored from a checkpoint therefore emits the whole result too.
+/// Joins two streams by key whatever their event times, like a regular join in Flink SQL, so that
+/// every row stays in state. Each stream has one row for each key, and the two have `count` rows
+/// together. The only output is one sum of the rows' hashes at the end of the stream. A run that
+/// has been restored from a checkpoint therefore emits the whole result too.
 pub(crate) fn big_join(pipeline: &Pipeline, count: u64) -> PCollection<u64> {
     wide_rows(pipeline, count / 2)
         .join(wide_rows(pipeline, count / 2))
         .tables()
         .inner()
+        // `with_panes` makes the rows ordinary data, so that the sum need not handle retractions.
         .with_panes()
         .map(|pane| pane.value)
         .map(|(key, (left, right))| hash_row([key, fnv(&left[144..]), fnv(&right[144..])]) >> 32)

@@ -84,7 +84,8 @@ impl KeyState {
                 .into_iter()
                 .filter_map(Value::as_array)
                 .flatten();
-            // By row key: the position at which the row first appeared, and its latest version.
+            // For each row key, the position at which the row first appeared, and its latest
+            // version.
             let mut rows = BTreeMap::new();
             for (order, row) in versions.enumerate() {
                 let (_, latest) = rows.entry(row[0].to_string()).or_insert((order, row));

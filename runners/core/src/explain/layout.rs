@@ -19,7 +19,7 @@ pub fn grid_positions(graph: &Graph) -> Vec<(usize, usize)> {
             .max()
             .unwrap_or(0);
     }
-    // By step: the row of the last step that reads it.
+    // For each step, the row of the last step that reads it.
     let mut last_reader_row = rows.clone();
     for (index, step) in steps.iter().enumerate() {
         for port in &step.inputs {
@@ -29,7 +29,7 @@ pub fn grid_positions(graph: &Graph) -> Vec<(usize, usize)> {
     let mut order: Vec<usize> = (0..steps.len()).collect();
     order.sort_by_key(|&index| rows[index]);
     let mut lanes = vec![0; steps.len()];
-    // By lane: the step that was last placed in it.
+    // For each lane, the step that was last placed in it.
     let mut owners: Vec<usize> = Vec::new();
     for index in order {
         let row = rows[index];

@@ -108,7 +108,8 @@ pub fn windowing(step: &Step) -> String {
 
 impl Plan {
     /// Describes the plan's stages and steps, with each step's windowing and the fast paths that
-    /// are on when the step starts. No input is read, and no output is written.
+    /// are on when the step starts (some turn themselves off later if they do not help). No input
+    /// is read, and no output is written.
     pub fn explain(&self, format: Explain) -> Result<String> {
         let ignore_notices: Notifier = Arc::new(|_: &str| {});
         // Only an operator knows its fast paths, so the stages that have a grouping are built.
@@ -127,7 +128,8 @@ impl Plan {
                 }
             }
         }
-        // By step: a line about its windowing, and then a line with its fast paths if it has any.
+        // For each step, a line about its windowing, and then a line with its fast paths if it has
+        // any.
         let mut notes = Vec::new();
         for (step, mut status) in steps.iter().zip(statuses) {
             // The step leaves window assignment to the next grouping, after the shuffle.
@@ -241,7 +243,7 @@ impl Plan {
 
     /// Draws the plan with a box for each step and a dashed edge for each shuffle.
     fn render_svg(&self, notes: &[Vec<String>]) -> String {
-        // By step: the x and y of the top left corner of its box.
+        // For each step, the x and y of the top left corner of its box.
         let corners: Vec<_> = layout::grid_positions(&self.graph)
             .into_iter()
             .map(|(row, lane)| (MARGIN + lane * CELL_WIDTH, MARGIN + row * CELL_HEIGHT))

@@ -104,8 +104,8 @@ pub struct MetricsState {
     restored: Vec<Counts>,
     /// The counters of each operator instance in this process.
     instances: Vec<InstanceCounters>,
-    /// By step: what each sink has counted while committing in this attempt, which is the records
-    /// that its server rejected.
+    /// For the index of each sink step, what the sink has counted while committing in this attempt,
+    /// which is the records that its server rejected.
     commits: BTreeMap<usize, Arc<Counters>>,
     /// Whether the elements that are dropped as too late are recorded, so that tests can show them.
     pub records_dropped_elements: bool,

@@ -154,7 +154,7 @@ fn gains_from_spreading(graph: &Graph, source: usize) -> bool {
 
 /// Returns the stage that begins at `root`. `roots` has the root of every stage, in order.
 fn fuse(graph: &Graph, root: &StageRoot, roots: &[StageRoot]) -> StagePlan {
-    // By step: its position in the stage, if it is in the stage.
+    // For each step, its position in the stage, if it is in the stage.
     let mut node_of = vec![None; graph.steps().len()];
     node_of[root.step] = Some(0);
     let mut nodes = vec![PlannedOperator {

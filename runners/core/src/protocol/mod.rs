@@ -56,7 +56,7 @@ pub struct Protocol {
     restored: Arc<Checkpoint>,
     /// The newest checkpoint, which is `restored` until a barrier has passed.
     latest: Arc<Checkpoint>,
-    /// By step: the part of this attempt's commit counts that the counts of `latest` include.
+    /// For each step, the part of this attempt's commit counts that the counts of `latest` include.
     latest_commit_counts: Vec<Counts>,
     /// Whether the output of `latest` has been committed.
     is_latest_committed: bool,
@@ -71,8 +71,8 @@ pub struct Protocol {
     /// The newest snapshot of each task. A final snapshot stands for its task in all later
     /// checkpoints.
     tasks: Vec<Option<TaskSnapshot>>,
-    /// By step: the segments of its keyed-state log, and the committables that are in no checkpoint
-    /// yet.
+    /// For each step, the segments of its keyed-state log, and the committables that are in no
+    /// checkpoint yet.
     pending: Vec<StepState>,
     /// Whether any checkpoint of this attempt has had output to commit.
     has_published: bool,

@@ -188,8 +188,8 @@ impl Stage {
             return Ok(());
         };
         let stage_plan = &plan.stages[stage].nodes;
-        // By position: whether the operator leads to a later grouping, so that the trial must run
-        // it.
+        // For each operator of the stage, whether it leads to a later grouping, so that the trial
+        // must run it.
         let mut is_needed: Vec<_> = sampler.consumers.iter().map(Option::is_some).collect();
         for (position, node) in stage_plan.iter().enumerate().rev() {
             for input in &node.inputs {

@@ -410,8 +410,8 @@ pub fn connect(
 
 /// Aligns each reader of an unbounded source with the readers whose elements reach a common stage.
 fn align_watermarks(plan: &Plan, stages: &mut [Vec<Task>], max_lead: usize) {
-    // By stage: the later stages that it feeds, directly or not, through inputs whose watermark the
-    // receiving step waits for.
+    // For each stage, the later stages that it feeds, directly or not, through inputs whose
+    // watermark the receiving step waits for.
     let mut downstream = vec![BTreeSet::new(); stages.len()];
     for stage in (0..stages.len()).rev() {
         let aligned_targets = plan.stages[stage].nodes.iter().filter_map(|node| {

@@ -1,4 +1,6 @@
 //! Instants of event time and processing time, and short ways to write durations.
+//!
+//! A [`Spelling`] holds the date order and the time zone with which text is parsed as an instant.
 
 mod spelling;
 mod text;

@@ -1,10 +1,10 @@
 //! The sources for `type: jsonl` (an object on each line) and `type: json` (one array of objects)
 //! in a job file (a pipeline written in YAML).
 //!
-//! Each object is validated and kept as text. Only the fields that the job uses become columns. A
-//! file is decoded in *blocks* of whole objects. A `Token` is the position of one value in an
-//! object's text. Each block becomes one `RowBatch`, a group of rows that is stored by column, and
-//! a `TableRow` refers to one of those rows.
+//! Each of those objects is validated and kept whole, as text. Only the fields that the job uses
+//! become columns. A file is decoded in *blocks* of whole objects. A `Token` is the position of one
+//! value in an object's text. Each block becomes one `RowBatch`, a group of rows that is stored by
+//! column, and a `TableRow` refers to one of those rows.
 //!
 //! The pipeline is built several times. The first build (`FieldLookup::Skip`) opens no input, and
 //! records in `Input::usage` which fields the job's steps use.

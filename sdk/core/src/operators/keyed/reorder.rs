@@ -29,7 +29,8 @@ pub(super) struct WindowedElement<K, V> {
     pub(super) value: V,
     pub(super) time: Timestamp,
     pub(super) is_retraction: bool,
-    /// Whether the element comes from the step's first input.
+    /// Whether the element comes from the step's first input. A join has a second input, such as a
+    /// table in which the first input's elements are looked up.
     pub(super) is_from_first_input: bool,
 }
 

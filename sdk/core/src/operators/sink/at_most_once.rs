@@ -56,7 +56,8 @@ impl<T> Shared<T> {
 }
 
 impl<T> AtMostOnceSink<T> {
-    /// Wraps `operator`, which must commit its own output without waiting for checkpoints.
+    /// Wraps `operator`, which must have been built to commit its output as soon as its `snapshot`
+    /// is called, instead of staging the output until a checkpoint is durable.
     pub(crate) fn new(operator: SinkOperator<T>, batch_size: usize, is_remote: bool) -> Self {
         let shared = Shared {
             operator: Mutex::new(operator),

@@ -82,7 +82,8 @@ impl<T: Element> SinkOperator<T> {
                 write_now(rejects)
             }));
         }
-        // An attempt's checkpoints are numbered from the attempt's own number plus one.
+        // Attempts and checkpoints share one sequence of numbers, so an attempt's first checkpoint
+        // has the number after the attempt's.
         let next_checkpoint = attempt.number + 1;
         Self {
             sink,

@@ -22,8 +22,8 @@ use crate::graph::PCollection;
 use crate::model::batch::{Batch, ControlMessage, Cursor};
 use crate::model::pane::Pane;
 
-/// The elements that a job has produced so far in this run, from [`PCollection::collect`]. The
-/// elements are complete once the job has succeeded.
+/// The elements that a job has produced since the application started it, across any restarts, from
+/// [`PCollection::collect`]. The elements are complete once the job has succeeded.
 ///
 /// When the job restarts, elements that it will produce again are removed, unless they have already
 /// been taken.
@@ -134,7 +134,8 @@ struct CollectSink<U, F> {
 
 impl<U: Element, F: Send + Sync + 'static> Publish for CollectSink<U, F> {
     /// Runs at the start of each attempt. Removes the elements that were produced after the
-    /// checkpoint that the job restores.
+    /// checkpoint that the job restores. An [`Epoch`] holds the current attempt, and the data that
+    /// the sink's writers gave to one checkpoint.
     fn prepare(&self, epoch: &Epoch<'_>) -> Result<()> {
         self.collected
             .lock()
@@ -177,7 +178,8 @@ impl<T, U: Element, F: FnMut(Batch<T>) -> Vec<U> + Clone + Send + Sync + 'static
             applies_retractions: self.applies_retractions,
             convert: self.convert.clone(),
             codec: self.codec,
-            // An attempt numbers its checkpoints from its own number plus one.
+            // Attempts and checkpoints share one sequence of numbers, so an attempt's first
+            // checkpoint has the number after the attempt's.
             checkpoint: attempt.number + 1,
             remote: attempt.remote.clone(),
         }))
