@@ -95,7 +95,7 @@ fn dotted(path: &[String]) -> String {
 }
 
 /// Returns the name of a column's type, for messages.
-fn type_name(field: &Field) -> String {
+pub fn type_name(field: &Field) -> String {
     let name = match field.data_type() {
         _ if is_uuid(field) => "UUID",
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => "text",

@@ -56,7 +56,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "N", default_value_t = DEFAULT_BATCH_SIZE, help_heading = HEADING)]
     pub batch_size: usize,
 
-    /// How long the microbatch runner waits for a batch to fill
+    /// How long a source on the microbatch runner waits before it emits a batch that is not full
     #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = humantime::parse_duration, help_heading = HEADING)]
     pub batch_interval: Duration,
 

@@ -9,6 +9,7 @@
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::{DataType, Schema};
+use panewise::io::parquet::arrow::type_name;
 use panewise::{Error, Result};
 
 /// Fails if a column's type in `found` is of another kind than its type in `expected`. `found`
@@ -24,8 +25,8 @@ pub(super) fn check_kinds(batch: &RecordBatch, found: &Schema, expected: &Schema
                 "cannot write a record as Parquet: `{}` has the type {}, but the input's first \
                  rows gave its column the type {}",
                 field.name(),
-                field.data_type(),
-                column.data_type()
+                type_name(field),
+                type_name(column)
             ))
             .help("state a `schema`, or give the values one type in a `compute`"));
         }
