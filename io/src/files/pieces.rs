@@ -183,7 +183,7 @@ impl Piece {
     /// Returns a reader from the offset `start` to the end of the piece. With a `start` of 0, the
     /// bytes are converted to UTF-8. Any other `start` is used only for files that are UTF-8
     /// already.
-    fn bytes(
+    pub(super) fn bytes(
         &self,
         start: u64,
         encoding: Option<&'static Encoding>,

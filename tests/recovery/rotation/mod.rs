@@ -1,6 +1,7 @@
 //! Following a log through rotations that happen faster than the job polls.
 
 mod backups;
+mod cron;
 mod losses;
 mod methods;
 mod replacements;

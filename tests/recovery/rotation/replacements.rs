@@ -249,3 +249,14 @@ fn a_rotated_file_with_the_text_of_a_removed_archive_is_not_skipped_in_silence()
     let lines = ["a", "b", "c", "d"];
     folder.follow_with(options).expect(lines).stop();
 }
+
+#[test]
+fn a_restored_file_with_an_old_date_fails_the_job_even_after_a_rotation() {
+    let folder = LogFolder::already_read("a\n");
+    std::thread::sleep(millis(15));
+    folder.rename_log("app.log-20270102");
+    folder.append("app.log", "b\n");
+    folder.append("app.log-20200101", "old\n");
+    let error = folder.follow().error();
+    assert!(error.contains("app.log-20200101 has appeared"), "{error}");
+}

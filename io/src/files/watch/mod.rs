@@ -12,6 +12,7 @@ mod catch_up;
 mod content;
 mod follow;
 mod gaps;
+mod moves;
 mod names;
 mod reader;
 mod replacements;
@@ -159,6 +160,7 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
 
     fn summary(&self, seen: &Vec<Seen>) -> Option<String> {
         let inputs = seen.iter().filter(|seen| seen.role.is_input());
+        let inputs = inputs.filter(|seen| self.follows || !seen.is_retired());
         Some(format!("{} files", inputs.count()))
     }
 }

@@ -87,6 +87,27 @@ fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
     (has_digit(added) && is_number(added)).then(|| (ambiguous(added), added.into()))
 }
 
+/// Returns a file's name without a compression extension, and without a counter or date after its
+/// own extension. `app.log.2.gz` and `app.log-20270101` both give `app.log`, but `part-2` stays.
+pub(super) fn unnumbered_name(file: &Path) -> String {
+    let name = file_name(&without_compression(file));
+    let mut starts = name
+        .match_indices(['.', '-', '_'])
+        .map(|(end, _)| &name[..end]);
+    let is_log =
+        |log: &&str| numbering(Path::new(log), Path::new(&name)) == Some(Numbering::Certain);
+    starts.find(is_log).unwrap_or(&name).into()
+}
+
+/// Returns the date in a numbered name as a number such as 20270131, if the date starts with its year.
+pub(super) fn date(log: &Path, file: &Path) -> Option<u32> {
+    let (_, added) = split_name(log, file)?;
+    let digits = added.chars().filter(char::is_ascii_digit);
+    let date: u32 = digits.take(8).collect::<String>().parse().ok()?;
+    let (year, month) = (date / 10_000, date / 100 % 100);
+    ((2000..2100).contains(&year) && (1..=12).contains(&month)).then_some(date)
+}
+
 /// Returns whether a file's name marks it as an old version of the log, as `app.log.old` does.
 pub(super) fn is_named_as_old(log: &Path, file: &Path) -> bool {
     let name = file_name(&without_compression(file));

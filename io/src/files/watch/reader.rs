@@ -32,8 +32,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const IDLE_WAIT_PER_FILE: Duration = Duration::from_micros(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
-/// How long a watched file is remembered after it has gone, since it may only be on its way to
-/// another name.
+/// How long a watched file may be missing before its unread lines count as lost. Until then, it may
+/// only be on its way to another name.
 const MISSING_FILE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Watcher<F, T> {
@@ -143,7 +143,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                     files: &self.files,
                     are_whole: self.are_whole,
                     allows_duplicates: chunk.attempt().allows_duplicates,
-                    // A single run is too short for the usual timeout, and would never forget a file.
+                    // A single run is too short for the usual timeout, and would never report a loss.
                     missing_file_timeout: match self.catch_up {
                         Some(_) => SETTLE_TIME,
                         None => MISSING_FILE_TIMEOUT,
@@ -170,7 +170,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         self.is_unsettled = poll_result.is_inconclusive || !poll_result.paused_files.is_empty();
         if let Some(catch_up) = &mut self.catch_up {
             catch_up.record_poll(chunk.now());
-            let is_missing = |entry: &Tracked| entry.found.is_none();
+            let is_missing = |entry: &Tracked| entry.found.is_none() && !entry.seen.is_retired();
             self.is_unsettled |= !self.follows() && poll_result.entries.iter().any(is_missing);
         }
         if poll_result.is_inconclusive {

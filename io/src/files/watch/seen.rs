@@ -209,6 +209,22 @@ impl Seen {
         self.is_gone = false;
     }
 
+    /// Points a watched file's entry at the file where its content is now. If that file does not
+    /// match the source's path, `log` keeps the last path that did.
+    pub(super) fn move_to_watched(&mut self, found: &FoundFile) {
+        if found.is_live {
+            self.log = None;
+        } else if self.log.is_none() {
+            self.log = Some(self.piece.path.clone());
+        }
+        self.move_to(found);
+    }
+
+    /// Returns whether a watched source has stopped waiting for this entry's missing file.
+    pub(super) fn is_retired(&self) -> bool {
+        !self.is_live && self.log.is_none()
+    }
+
     /// Forgets the size and the sample, which say nothing about the archive or copy that the file
     /// has become. The read position stays valid, because it counts decompressed text.
     pub(super) fn forget_bytes(&mut self) {

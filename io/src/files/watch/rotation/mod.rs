@@ -94,7 +94,7 @@ impl Before {
 
 /// Returns whether a file was last written at or after a time. Some tools give an archive its log's
 /// modification time rounded down to the second.
-fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
+pub(super) fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
     const MICROS_PER_SECOND: i64 = 1_000_000;
     let modified = file.modified.as_micros();
     let is_rounded = modified % MICROS_PER_SECOND == 0;

@@ -7,7 +7,7 @@ use std::io;
 use super::backups::Origin;
 use super::losses::rotation_in_doubt;
 use super::{LogPoll, is_created_before, known_text};
-use crate::files::watch::names::{Numbering, numbering};
+use crate::files::watch::names::{Numbering, date, numbering};
 use crate::files::watch::seen::{FoundFile, Role, Seen};
 
 impl LogPoll<'_> {
@@ -34,16 +34,26 @@ impl LogPoll<'_> {
             ));
             return Ok(Some(Role::Ignored));
         }
-        if !self.allows_duplicates && self.rules_out_rotation(file)? {
+        if !self.allows_duplicates && (self.rules_out_rotation(file)? || self.has_old_date(file)) {
             self.poll_result.possible_backups.push(format!(
-                "{} has appeared although {} has not been rotated, so it may be an old file that \
-                 has been restored",
+                "{} has appeared, but not through a new rotation of {}, so it may be an old file \
+                 that has been restored",
                 file.path.display(),
                 self.log.display(),
             ));
             return Ok(Some(Role::Ignored));
         }
         Ok(Some(Role::Input))
+    }
+
+    /// Returns whether the date in a file's name is before that of a file which the job has read.
+    fn has_old_date(&self, file: &FoundFile) -> bool {
+        let entries = self.entries.iter().map(|entry| &entry.seen);
+        let read = entries.filter(|seen| seen.piece.progress.is_some());
+        let latest = read
+            .filter_map(|seen| date(self.log, &seen.piece.path))
+            .max();
+        date(self.log, &file.path).is_some_and(|own| Some(own) < latest)
     }
 
     /// Returns whether a file with an ambiguous name has been rotated out of this log. Reports a
