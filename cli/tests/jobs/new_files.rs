@@ -116,3 +116,19 @@ fn a_run_waits_for_the_table_of_a_lookup() {
         assert_eq!(folder.lines_under("out"), ["part: shop 0", "part: shop 1"]);
     }
 }
+
+#[test]
+fn new_lines_reads_the_rotations_since_the_last_run() {
+    let folder = Folder::new().with("app.log", "1\n").job(&[
+        "- read: {type: text, path: app.log, mode: new_lines}",
+        "- write: {type: text, path: out, parts: true}",
+    ]);
+    folder.run_on(&STATE).unwrap();
+    let path = |name| folder.0.path().join(name);
+    for (rotated, line) in [("app.log.2", "2\n"), ("app.log.1", "3\n")] {
+        std::fs::rename(path("app.log"), path(rotated)).unwrap();
+        folder.write("app.log", line);
+    }
+    folder.run_on(&STATE).unwrap();
+    assert_eq!(folder.lines_under("out"), ["part: 1", "part: 2", "part: 3"]);
+}

@@ -13,7 +13,7 @@ use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
 pub(crate) const DECIMAL_DIGITS: u8 = 38;
 /// The scale (the number of digits after the point) of a number that is converted from text, whose
 /// real scale is not known before the job runs.
-pub(crate) const DEFAULT_SCALE: i8 = 9;
+pub(crate) const DEFAULT_SCALE: i8 = 18;
 
 /// What a source knows about the types of its fields.
 #[derive(Clone, Default)]
@@ -58,6 +58,11 @@ pub(crate) fn nearest_double() -> FieldRef {
     Field::new("", DataType::Float64, true)
         .with_metadata(metadata)
         .into()
+}
+
+#[cfg(feature = "parquet")]
+pub(crate) fn is_nearest_double(field: &Field) -> bool {
+    field.metadata() == nearest_double().metadata()
 }
 
 pub(crate) fn decimal(scale: i8) -> FieldRef {

@@ -42,6 +42,8 @@ pub(super) enum ReadMode {
     NewFiles,
     /// The same as `NewFiles`, for files that are complete when they appear.
     NewWholeFiles,
+    /// The same as `Follow`, but the job stops when it has read what is new since its last run.
+    NewLines,
 }
 
 /// The options for reading a format that has one record on each line.
@@ -139,6 +141,7 @@ where
         ReadMode::Watch => input.read_table(files.watch()),
         ReadMode::WatchWholeFiles => input.read_table(files.watch().whole_files()),
         ReadMode::Follow => input.read_table(files.follow()),
+        ReadMode::NewLines => input.read_table(files.follow().until_caught_up()),
         ReadMode::NewFiles => input.read_table(files.watch().until_caught_up()),
         ReadMode::NewWholeFiles => input.read_table(files.watch().whole_files().until_caught_up()),
     }

@@ -452,8 +452,12 @@ fn parse_json(args: &[Value]) -> CallResult {
     }
 }
 
-/// Returns text that a function has computed, in the locale of the function's arguments.
+/// Returns text that a function has computed, in the locale of the function's arguments. The result
+/// is null if the first argument is.
 fn text_result(args: &[Value], text: impl Into<Value>) -> CallResult {
+    if matches!(args[0], Value::Null) {
+        return Ok(Value::Null);
+    }
     Ok(text.into().with_locale_of(args))
 }
 
@@ -469,6 +473,9 @@ fn size(args: &[Value]) -> CallResult {
 
 /// Evaluates `replace(text, old, new)`.
 fn replace(args: &[Value]) -> CallResult {
+    if matches!(args[0], Value::Null) {
+        return Ok(Value::Null);
+    }
     let text = args[0].text();
     let old = args[1].text();
     let new = args[2].text();
@@ -491,7 +498,7 @@ fn split(args: &[Value]) -> CallResult {
         .filter(|piece| !(separator.is_empty() && piece.is_empty()))
         .map(Value::from)
         .collect();
-    text_result(args, Value::List(pieces))
+    Ok(Value::List(pieces).with_locale_of(args))
 }
 
 /// Evaluates `substring(text, start, end)`. Positions count characters from 0, and `end` is

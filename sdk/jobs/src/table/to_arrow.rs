@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use arrow_array::types::TimestampMicrosecondType;
 use arrow_array::{
-    Array, ArrayRef, BinaryViewArray, BooleanArray, Float64Array, Int64Array, ListArray, NullArray,
-    RecordBatch, RecordBatchOptions, StringViewArray, StructArray,
+    Array, ArrayRef, BinaryViewArray, BooleanArray, Float64Array, Int64Array, ListArray, MapArray,
+    NullArray, RecordBatch, RecordBatchOptions, StringViewArray, StructArray,
 };
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::{DataType, Field, FieldRef, Fields, Schema, TimeUnit};
@@ -32,7 +32,7 @@ use super::convert::nulls_unless;
 use super::from_arrow::UUID_EXTENSION;
 use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
-use crate::field_types::DECIMAL_DIGITS;
+use crate::field_types::{DECIMAL_DIGITS, is_nearest_double, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
 
@@ -100,6 +100,13 @@ fn all<'a, T>(
         _ => convert(value).map(Some),
     });
     converted.collect()
+}
+
+fn as_row(value: &Value) -> Option<&Row> {
+    match value {
+        Value::Map(row) => Some(row),
+        _ => None,
+    }
 }
 
 /// Returns the number of digits after the point in a number's text.
@@ -214,7 +221,12 @@ impl ArrowTarget {
         })
     }
 
-    fn lists(&self, name: &str, values: &[&Value]) -> Option<Converted> {
+    fn lists(
+        &self,
+        name: &str,
+        values: &[&Value],
+        expected: Option<FieldRef>,
+    ) -> Option<Converted> {
         let lists = all(values, |value| {
             if let Value::List(items) = value {
                 Some(&**items)
@@ -223,7 +235,7 @@ impl ArrowTarget {
             }
         })?;
         let items: Vec<&Value> = lists.iter().flatten().copied().flatten().collect();
-        let items = self.values("element", &items)?;
+        let items = self.values("element", &items, expected.and_then(item_type))?;
         let offsets =
             OffsetBuffer::from_lengths(lists.iter().map(|items| items.map_or(0, <[Value]>::len)));
         let nulls = nulls_unless(lists.len(), |row| lists[row].is_some());
@@ -231,8 +243,37 @@ impl ArrowTarget {
         Some(Converted::new(name, array).with_wanted_type(DataType::List(items.wanted.into())))
     }
 
-    /// Converts each field that any of the rows has. A missing row is null in each field.
-    fn fields(&self, rows: &[Option<&Row>]) -> Result<Vec<Converted>> {
+    /// Converts maps to an array of the map type `expected`. Unlike a struct, each has its own keys.
+    fn maps(&self, name: &str, values: &[&Value], expected: FieldRef) -> Option<Converted> {
+        let maps = all(values, as_row)?;
+        let entries = || maps.iter().flatten().flat_map(|map| &map.fields);
+        let keys = StringViewArray::from_iter_values(entries().map(|(key, _)| key));
+        let items: Vec<&Value> = entries().map(|(_, value)| value).collect();
+        let items = self.values("value", &items, member_type(expected.clone(), None))?;
+        let fields = vec![Field::new("key", DataType::Utf8View, false), items.field];
+        let entries =
+            StructArray::try_new(fields.into(), vec![Arc::new(keys), items.array], None).ok()?;
+        let entry = Field::new("entries", entries.data_type().clone(), false);
+        let lengths = maps.iter().map(|map| map.map_or(0, |map| map.fields.len()));
+        let offsets = OffsetBuffer::from_lengths(lengths);
+        let nulls = nulls_unless(maps.len(), |row| maps[row].is_some());
+        let array = MapArray::try_new(entry.into(), offsets, entries, nulls, false).ok()?;
+        Some(Converted::new(name, array).with_wanted_type(expected.data_type().clone()))
+    }
+
+    /// Returns the expected type of a column, if that is known.
+    fn expected_type(&self, name: &str) -> Option<FieldRef> {
+        let (_, field) = self.columns.iter().find(|(other, _)| other == name)?;
+        field.clone()
+    }
+
+    /// Converts each field that any of the rows has. A missing row is null in each field. `expected`
+    /// returns the expected type of a field.
+    fn fields(
+        &self,
+        rows: &[Option<&Row>],
+        expected: &dyn Fn(&str) -> Option<FieldRef>,
+    ) -> Result<Vec<Converted>> {
         let mut positions = HashMap::default();
         let mut fields: Vec<(&str, Vec<&Value>)> = Vec::new();
         for (index, row) in rows.iter().enumerate() {
@@ -246,19 +287,22 @@ impl ArrowTarget {
         }
         fields
             .iter()
-            .map(|(name, values)| self.values(name, values).ok_or_else(|| mixed_types(name)))
+            .map(|(name, values)| {
+                self.values(name, values, expected(name))
+                    .ok_or_else(|| mixed_types(name))
+            })
             .collect()
     }
 
-    fn structs(&self, name: &str, values: &[&Value]) -> Option<Converted> {
-        let rows = all(values, |value| {
-            if let Value::Map(row) = value {
-                Some(&**row)
-            } else {
-                None
-            }
-        })?;
-        let fields = self.fields(&rows).ok()?;
+    fn structs(
+        &self,
+        name: &str,
+        values: &[&Value],
+        expected: Option<FieldRef>,
+    ) -> Option<Converted> {
+        let rows = all(values, as_row)?;
+        let expected = |name: &str| member_type(expected.clone()?, Some(name));
+        let fields = self.fields(&rows, &expected).ok()?;
         let wanted = DataType::Struct(
             fields
                 .iter()
@@ -275,8 +319,14 @@ impl ArrowTarget {
         Some(Converted::new(name, array).with_wanted_type(wanted))
     }
 
-    /// Converts values. Returns `None` if no one type holds all of them.
-    fn values(&self, name: &str, values: &[&Value]) -> Option<Converted> {
+    /// Converts values. Returns `None` if no one type holds all of them. The `expected` type decides
+    /// what the values cannot: a map or a struct, and a double or a decimal.
+    fn values(
+        &self,
+        name: &str,
+        values: &[&Value],
+        expected: Option<FieldRef>,
+    ) -> Option<Converted> {
         match values.iter().copied().find(|value| **value != Value::Null) {
             None | Some(Value::Null) => Some(Converted::new(name, NullArray::new(values.len()))),
             Some(Value::Bool(_)) => {
@@ -290,7 +340,11 @@ impl ArrowTarget {
                 Some(Converted::new(name, BooleanArray::from(booleans)))
             }
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
-                self.numbers(name, values)
+                let mut numbers = self.numbers(name, values)?;
+                if let Some(double) = expected.filter(|field| is_nearest_double(field)) {
+                    numbers.wanted = Field::clone(&double).with_name(name);
+                }
+                Some(numbers)
             }
             Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
             Some(Value::Time(_, zone)) => {
@@ -306,8 +360,13 @@ impl ArrowTarget {
                 })?;
                 Some(Converted::new(name, StringViewArray::from_iter(texts)))
             }
-            Some(Value::List(_)) => self.lists(name, values),
-            Some(Value::Map(_)) => self.structs(name, values),
+            Some(Value::List(_)) => self.lists(name, values, expected),
+            Some(Value::Map(_)) => match expected {
+                Some(map) if matches!(map.data_type(), DataType::Map(..)) => {
+                    self.maps(name, values, map)
+                }
+                _ => self.structs(name, values, expected),
+            },
         }
     }
 
@@ -333,8 +392,12 @@ impl ArrowTarget {
             }
             _ => {
                 let values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
-                self.values(name, &values.iter().collect::<Vec<_>>())
-                    .ok_or_else(|| mixed_types(name))?
+                self.values(
+                    name,
+                    &values.iter().collect::<Vec<_>>(),
+                    self.expected_type(name),
+                )
+                .ok_or_else(|| mixed_types(name))?
             }
         })
     }
@@ -421,7 +484,7 @@ fn mixed_types(name: &str) -> Error {
 /// null becomes text.
 pub(crate) fn fields_of_sample(rows: &[Row]) -> Option<Fields> {
     let columns = ArrowTarget::default()
-        .fields(&rows.iter().map(Some).collect::<Vec<_>>())
+        .fields(&rows.iter().map(Some).collect::<Vec<_>>(), &|_| None)
         .ok()?;
     let with_type = |Converted { wanted, .. }| match wanted.data_type() {
         DataType::Null => wanted.with_data_type(DataType::Utf8View),
@@ -449,6 +512,8 @@ pub(crate) fn to_record_batch(rows: &[TableRow], target: &ArrowTarget) -> Result
         .iter()
         .map(|row| row.batch().row(row.index()))
         .collect();
-    let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>())?;
+    let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>(), &|name| {
+        target.expected_type(name)
+    })?;
     target.batch(columns, rows.len())
 }

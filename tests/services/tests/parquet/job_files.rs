@@ -238,9 +238,9 @@ fn the_files_of_a_folder_agree_on_their_types() {
         )
         .unwrap(),
         [
-            "BIGINT | DECIMAL(38,9) | VARCHAR",
-            "1 | 1.000000000 | a",
-            "1 | 4.750000000 | b"
+            "BIGINT | DECIMAL(38,18) | VARCHAR",
+            "1 | 1.000000000000000000 | a",
+            "1 | 4.750000000000000000 | b"
         ]
     );
 }
@@ -414,5 +414,27 @@ fn the_items_of_a_list_may_have_fields_that_the_first_rows_lack() {
     assert_eq!(
         types_and_rows(&folder_with("in.jsonl", &content), &steps),
         ["BIGINT | BIGINT", "2 | 5"]
+    );
+}
+
+#[test]
+fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
+    let folder = parquet_of(
+        "FROM (VALUES (1, MAP {3: 1, 4: NULL}, 0.5::DOUBLE, ' a'), (2, MAP {5: 2}, 1.5, NULL)) t(id, m, x, s)",
+    );
+    let steps = [
+        "{read: {type: parquet, path: in.parquet}, name: other}",
+        READ,
+        "join: {with: other, on: id, rule: tables}",
+        "final_values",
+        "select: {x: x * 2, m: other.m, s: trim(s)}",
+    ];
+    assert_eq!(
+        types_and_rows(&folder, &steps),
+        [
+            "DOUBLE | MAP(INTEGER, INTEGER) | VARCHAR",
+            "1.0 | {3=1, 4=NULL} | a",
+            "3.0 | {5=2} | None"
+        ]
     );
 }
