@@ -73,3 +73,23 @@ fn a_file_that_is_moved_back_or_archived_in_a_subfolder_is_not_read_again() {
     folder.gzip("in/done/a.log");
     assert_eq!(folder.run("in/**/*"), "");
 }
+
+#[test]
+fn a_file_of_the_same_name_and_text_in_another_folder_is_new() {
+    let folder = LogFolder::empty();
+    let fixed_time = std::time::UNIX_EPOCH + secs(1_700_000_000);
+    let deliver = |day: &str| {
+        fs::create_dir_all(folder.path(day)).unwrap();
+        let name = format!("{day}/stock");
+        folder.append(&name, "a\nb\nc\n");
+        folder.open(&name).set_modified(fixed_time).unwrap();
+    };
+    deliver("in/monday");
+    assert_eq!(folder.run("in/*/stock"), "a b c");
+    deliver("in/tuesday");
+    fs::remove_dir_all(folder.path("in/monday")).unwrap();
+    assert_eq!(folder.run("in/*/stock"), "a b c");
+    fs::write(folder.path("in/tuesday/stock"), "d\n").unwrap();
+    deliver("in/wednesday");
+    assert_eq!(folder.run("in/*/stock"), "a b c d");
+}

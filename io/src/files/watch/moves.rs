@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use panewise_sdk::time::Timestamp;
 
@@ -52,24 +52,32 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         if unread.is_empty() {
             return Ok(superseded);
         }
-        // Moved text usually keeps its name, apart from a number, or its modification time.
-        let mut lost_by_name: HashMap<String, Vec<usize>> = HashMap::new();
-        let mut lost_by_time: HashMap<i64, Vec<usize>> = HashMap::new();
+        // Moved text keeps its name, apart from a number. In another folder it also keeps its time.
+        let mut lost_by_path: HashMap<PathBuf, Vec<usize>> = HashMap::new();
+        let mut lost_by_time: HashMap<(String, i64), Vec<usize>> = HashMap::new();
         for (index, Tracked { seen, found }) in self.result.entries.iter().enumerate() {
-            if found.is_none() {
-                let time = seen.modified.as_micros();
-                lost_by_time.entry(time).or_default().push(index);
-                if !seen.is_retired() {
-                    let name = unnumbered_name(&seen.piece.path);
-                    lost_by_name.entry(name).or_default().push(index);
-                }
+            let path = &seen.piece.path;
+            if found.is_none() && !seen.is_retired() {
+                let path = unnumbered_path(path);
+                lost_by_path.entry(path).or_default().push(index);
+            }
+            if found.is_none() && is_precise(seen.modified) {
+                let key = (unnumbered_name(path), seen.modified.as_micros());
+                lost_by_time.entry(key).or_default().push(index);
             }
         }
         for (index, file) in &unread {
-            let by_name = lost_by_name.get(&unnumbered_name(&file.path));
-            let by_time = lost_by_time.get(&file.modified.as_micros());
-            let candidates = by_name.into_iter().chain(by_time).flatten();
-            let candidates = candidates.chain(self.truncated).copied().collect();
+            let mut candidates = Vec::new();
+            let key = (unnumbered_name(&file.path), file.modified.as_micros());
+            candidates.extend(lost_by_time.get(&key).into_iter().flatten());
+            let same_name = lost_by_path.get(&unnumbered_path(&file.path));
+            candidates.extend(same_name.into_iter().flatten());
+            // A name such as `app.1.log` may be another file's own, so it needs a sign of rotation.
+            for log in logs_with_inner_number(&file.path) {
+                let lost = lost_by_path.get(&log).into_iter().flatten();
+                candidates
+                    .extend(lost.filter(|lost| !file.is_live || self.truncated.contains(lost)));
+            }
             if let Some(original) = self.find_original(file, candidates)? {
                 self.take_over(original, file.clone())?;
                 superseded.insert(*index);
@@ -83,7 +91,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             entries_by_path.entry(path).or_default().push(index);
         }
         for (index, file) in &unread {
-            let log = file.path.with_file_name(unnumbered_name(&file.path));
+            let log = unnumbered_path(&file.path);
             if numbering(&log, &file.path) == Some(Numbering::Certain) {
                 for &original in entries_by_path.get(&log).into_iter().flatten() {
                     self.check_copy(*index, file, original)?;
@@ -135,25 +143,23 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
     /// has read.
     fn is_move(&self, index: usize, file: &FoundFile) -> io::Result<bool> {
         let lost = &self.result.entries[index].seen;
-        let is_repacked = has_same_uncompressed_name(&lost.piece.path, &file.path);
+        let has_same_time = file.modified == lost.modified && is_precise(lost.modified);
+        let is_whole_text = || has_read_text(file, lost, self.files, Extent::Whole);
+        if lost.is_retired() || lost.piece.path.parent() != file.path.parent() {
+            return Ok(has_same_time && lost.read_end().offset > 0 && is_whole_text());
+        }
+        let is_repacked = without_compression(&lost.piece.path) == without_compression(&file.path);
         if lost.read_end().offset == 0 {
-            // No text can be compared, so only a name in the same folder shows a move.
-            let is_beside = lost.piece.path.parent() == file.path.parent();
-            return Ok(is_repacked && is_beside && !lost.is_retired());
+            // No text can be compared.
+            return Ok(is_repacked || has_same_time);
         }
-        let has_same_time = file.modified == lost.modified;
-        let is_named_alike = unnumbered_name(&lost.piece.path) == unnumbered_name(&file.path);
-        let is_rotation = is_named_alike && (self.truncated.contains(&index) || !file.is_live);
-        if is_rotation || (has_same_time && is_named_alike) {
-            return Ok(true);
-        }
-        // Files that are unpacked from one archive may all have the same time.
-        let may_have_grown = has_same_time || !self.are_whole;
-        if may_have_grown && is_distinctive(lost, file)? {
-            return Ok(true);
-        }
-        let is_other_format = lost.piece.path.extension() != file.path.extension();
-        Ok(is_repacked && is_other_format && has_read_text(file, lost, self.files, Extent::Whole))
+        let log = unnumbered_path(&lost.piece.path);
+        let is_rotation = numbering(&log, &file.path) == Some(Numbering::Certain)
+            && (self.truncated.contains(&index) || !file.is_live);
+        Ok(has_same_time
+            || is_rotation
+            || (!self.are_whole && is_distinctive(lost, file)?)
+            || (is_repacked && is_whole_text()))
     }
 
     /// Points the lost entry at `index` at the file to which its text has moved.
@@ -207,6 +213,25 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
     }
 }
 
-fn has_same_uncompressed_name(left: &Path, right: &Path) -> bool {
-    without_compression(left).file_name() == without_compression(right).file_name()
+/// Returns whether a modification time has a fraction of a second. Different files often share a
+/// time without one, as when they are unpacked from archives.
+fn is_precise(time: Timestamp) -> bool {
+    time.as_micros() % 1_000_000 != 0
+}
+
+fn unnumbered_path(path: &Path) -> PathBuf {
+    path.with_file_name(unnumbered_name(path))
+}
+
+/// Returns the logs whose rotation could give this name by a number before the extension. For
+/// `app.1.log.gz`, that is `app.log`.
+fn logs_with_inner_number(file: &Path) -> Vec<PathBuf> {
+    let file = without_compression(file);
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    let extension = file.extension().unwrap_or_default().to_string_lossy();
+    let starts = stem
+        .match_indices(['.', '-', '_'])
+        .map(|(end, _)| &stem[..end]);
+    let logs = starts.map(|start| file.with_file_name(format!("{start}.{extension}")));
+    logs.filter(|log| numbering(log, &file).is_some()).collect()
 }

@@ -237,7 +237,7 @@ impl Listing {
     }
 }
 
-fn regular_file(path: PathBuf) -> Option<FoundFile> {
+pub(super) fn regular_file(path: PathBuf) -> Option<FoundFile> {
     let file = path.metadata().ok()?;
     // `false` says that the file is not live, which means not matched by the source's own path.
     file.is_file().then(|| FoundFile::new(path, &file, false))

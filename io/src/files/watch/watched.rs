@@ -6,15 +6,16 @@
 //! then the path that it had. An entry is *retired* once its file has been missing for some time.
 //! The latest retired entries are kept, so that a file which is moved back is not read again.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use panewise_sdk::Result;
 use panewise_sdk::time::Timestamp;
 
 use super::moves::Moves;
-use super::names::Listing;
+use super::names::{Listing, regular_file};
 use super::rotation::is_written_since;
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
@@ -54,12 +55,10 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         mut unclaimed: HashMap<Identity, FoundFile>,
     ) -> io::Result<PollResult> {
         let mut result = PollResult::default();
-        let mut listing = Listing::default();
         let mut known: HashSet<Identity> = unclaimed.keys().copied().collect();
         // The indices of the entries whose files no longer start with what was read.
         let mut truncated = BTreeSet::new();
-        // The files outside the pattern to which the text of a missing file may have moved.
-        let mut rotated = Vec::new();
+        let mut rotated = RotatedFiles::default();
         for mut seen in entries.iter().cloned() {
             let mut found = None;
             if let Some(file) = unclaimed.get(&seen.identity) {
@@ -70,13 +69,8 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                 }
             }
             if found.is_none() && !seen.is_retired() {
-                for file in listing.numbered_files(seen.log.as_ref().unwrap_or(&seen.piece.path)) {
-                    if file.identity != seen.identity {
-                        rotated.extend(is_written_since(&file, seen.modified).then_some(file));
-                    } else if seen.is_start_of(&file)? && known.insert(file.identity) {
-                        found = Some(file);
-                    }
-                }
+                found = rotated.find(&seen)?;
+                found = found.filter(|file| known.insert(file.identity));
             }
             if let Some(file) = &found {
                 seen.move_to_watched(file);
@@ -85,7 +79,8 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
         new_files.sort_by(|left, right| left.path.cmp(&right.path));
-        rotated.retain(|file| known.insert(file.identity));
+        let rotated = rotated.possible_copies.into_values();
+        let rotated = rotated.filter(|file| known.insert(file.identity));
         let first_new = result.entries.len();
         for file in new_files.into_iter().chain(rotated) {
             result.entries.push(Tracked {
@@ -143,4 +138,39 @@ fn forget_oldest_retired(entries: &mut Vec<Tracked>) {
         excess -= usize::from(is_forgotten);
         !is_forgotten
     });
+}
+
+/// The files that have the name of a missing file, with a number or a compression extension added.
+#[derive(Default)]
+struct RotatedFiles {
+    listing: Listing,
+    /// The files, by the path that they are named after.
+    by_log: HashMap<PathBuf, Vec<FoundFile>>,
+    /// The files that are recent enough to have the text of a missing file.
+    possible_copies: BTreeMap<PathBuf, FoundFile>,
+}
+
+impl RotatedFiles {
+    /// Returns an entry's own file if it has been renamed. Otherwise notes its possible copies.
+    fn find(&mut self, seen: &Seen) -> io::Result<Option<FoundFile>> {
+        let is_own = |file: &FoundFile| file.identity == seen.identity;
+        if seen.log.is_some()
+            && let Some(file) = regular_file(seen.piece.path.clone()).filter(is_own)
+        {
+            return Ok(seen.is_start_of(&file)?.then_some(file));
+        }
+        let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
+        let files = self.by_log.entry(log.clone());
+        let files = files.or_insert_with(|| self.listing.numbered_files(log));
+        if let Some(file) = files.iter().find(|file| is_own(file)) {
+            return Ok(seen.is_start_of(file)?.then(|| file.clone()));
+        }
+        for file in files {
+            let is_noted = self.possible_copies.contains_key(&file.path);
+            if !is_noted && is_written_since(file, seen.modified) {
+                self.possible_copies.insert(file.path.clone(), file.clone());
+            }
+        }
+        Ok(None)
+    }
 }
