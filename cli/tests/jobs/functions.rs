@@ -205,3 +205,12 @@ fn a_filter_can_tell_which_text_will_parse() {
     evaluating(r#"isTime(x, "%Q")"#, "a", "").assert_fails(&["is not a pattern"]);
     evaluating(r#"isTime(x, "%Y", "Berlin")"#, "a", "").assert_fails(&["Berlin"]);
 }
+
+#[test]
+fn the_greatest_of_some_dates_is_a_date_in_any_zone() {
+    let combine = "- combine: {fields: {first: {min: day}, last: {max: day}}}";
+    let content = "id,day\na,2026-03-31\nb,09.02.2026\n";
+    let options = format!("{BERLIN}, dates: day_first");
+    let rows = job_over("csv", content, &options, &[combine]).run();
+    assert_eq!(rows, ["first,last", "2026-02-09,2026-03-31"]);
+}

@@ -1,6 +1,7 @@
 //! Runs from cron that watch a folder in which logs are rotated, archived and restored.
 
 use std::fs;
+use std::time::UNIX_EPOCH;
 
 use panewise::prelude::*;
 
@@ -75,9 +76,23 @@ fn a_file_that_is_moved_back_or_archived_in_a_subfolder_is_not_read_again() {
 }
 
 #[test]
+fn a_file_that_is_restored_with_a_rounded_time_is_not_read_again() {
+    let folder = LogFolder::empty();
+    folder.append("a.log", "a\n");
+    let modified = folder.modified("a.log").duration_since(UNIX_EPOCH);
+    assert_eq!(folder.run("*.log"), "a");
+    fs::remove_file(folder.path("a.log")).unwrap();
+    assert_eq!(folder.run("*.log"), "");
+    folder.append("a.log", "a\n");
+    let rounded = UNIX_EPOCH + secs(modified.unwrap().as_secs());
+    folder.open("a.log").set_modified(rounded).unwrap();
+    assert_eq!(folder.run("*.log"), "");
+}
+
+#[test]
 fn a_file_of_the_same_name_and_text_in_another_folder_is_new() {
     let folder = LogFolder::empty();
-    let fixed_time = std::time::UNIX_EPOCH + secs(1_700_000_000);
+    let fixed_time = UNIX_EPOCH + secs(1_700_000_000);
     let deliver = |day: &str| {
         fs::create_dir_all(folder.path(day)).unwrap();
         let name = format!("{day}/stock");

@@ -21,6 +21,8 @@ use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
 
+const MICROS_PER_SECOND: i64 = 1_000_000;
+
 /// The search for moved text during one poll.
 pub(super) struct Moves<'a, F, T> {
     pub(super) files: &'a Files<F, T>,
@@ -57,7 +59,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         let mut lost_by_time: HashMap<(String, i64), Vec<usize>> = HashMap::new();
         for (index, Tracked { seen, found }) in self.result.entries.iter().enumerate() {
             let path = &seen.piece.path;
-            if found.is_none() && !seen.is_retired() {
+            if found.is_none() {
                 let path = unnumbered_path(path);
                 lost_by_path.entry(path).or_default().push(index);
             }
@@ -145,10 +147,16 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         let lost = &self.result.entries[index].seen;
         let has_same_time = file.modified == lost.modified && is_precise(lost.modified);
         let is_whole_text = || has_read_text(file, lost, self.files, Extent::Whole);
-        if lost.is_retired() || lost.piece.path.parent() != file.path.parent() {
-            return Ok(has_same_time && lost.read_end().offset > 0 && is_whole_text());
-        }
         let is_repacked = without_compression(&lost.piece.path) == without_compression(&file.path);
+        if lost.is_retired() || lost.piece.path.parent() != file.path.parent() {
+            // `tar` restores a file with its time rounded down to the second.
+            let second = |time: Timestamp| time.as_micros().div_euclid(MICROS_PER_SECOND);
+            let is_restored = is_repacked
+                && !is_precise(file.modified)
+                && second(file.modified) == second(lost.modified);
+            let has_text = lost.read_end().offset > 0;
+            return Ok((has_same_time || is_restored) && has_text && is_whole_text());
+        }
         if lost.read_end().offset == 0 {
             // No text can be compared.
             return Ok(is_repacked || has_same_time);
@@ -216,7 +224,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
 /// Returns whether a modification time has a fraction of a second. Different files often share a
 /// time without one, as when they are unpacked from archives.
 fn is_precise(time: Timestamp) -> bool {
-    time.as_micros() % 1_000_000 != 0
+    time.as_micros() % MICROS_PER_SECOND != 0
 }
 
 fn unnumbered_path(path: &Path) -> PathBuf {

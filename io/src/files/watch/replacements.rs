@@ -57,11 +57,17 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             continue;
         }
         let is_unchanged = file.size == seen.size && file.modified == seen.modified;
-        let may_grow = !are_whole && !file.is_compressed();
-        if !(is_unchanged || may_grow) || !has_read_text(file, seen, files, Extent::Start) {
+        if !has_read_text(file, seen, files, Extent::Start) {
             continue;
         }
         let name = file.path.display();
+        if !is_unchanged && (are_whole || file.is_compressed()) {
+            chunk.say(format!(
+                "{name} has been replaced with a file that starts with the same lines, and is read \
+                 from its start, because each whole or compressed file counts as new"
+            ));
+            continue;
+        }
         if !is_unchanged && !is_distinctive(seen, file).map_err(unreadable)? {
             chunk.say(format!(
                 "{name} has been replaced with a file that starts with the same lines, but those \

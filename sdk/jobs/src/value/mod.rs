@@ -204,6 +204,8 @@ impl Value {
             Self::Time(time, _) => return Ok(*time),
             Self::Text(text, locale, _) if !is_time_name(text) => match locale.times.parse(text) {
                 Ok(time) => return Ok(time),
+                // A format does not help with a local time that the zone skips or repeats.
+                Err(error) if is_time_in_utc(text, *locale) => error.to_string(),
                 Err(error) => {
                     format!("{error}, or state its format with `parseTime(FIELD, PATTERN)`")
                 }
@@ -386,4 +388,10 @@ impl fmt::Debug for Value {
             Self::Map(row) => write!(f, "{row:?}"),
         }
     }
+}
+
+/// Returns whether text could be read as a time if its locale had no zone.
+fn is_time_in_utc(text: &str, mut locale: Locale) -> bool {
+    locale.times.zone = None;
+    locale.times.parse(text).is_ok()
 }

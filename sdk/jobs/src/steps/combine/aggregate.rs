@@ -13,6 +13,7 @@ use std::collections::hash_map::Entry;
 use arrow_schema::{DataType, FieldRef};
 use foldhash::HashMap;
 use panewise::io::TextType;
+use panewise::time::Timestamp;
 use panewise::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -109,8 +110,9 @@ impl Aggregate {
     }
 
     /// Converts the value of the aggregate's expression to the value that the row contributes, or
-    /// to null if the aggregate skips the row.
-    pub(super) fn input(&self, value: Value) -> Result<Value, String> {
+    /// to null if the aggregate skips the row. `keeps_dates` says that `min` and `max` read the text
+    /// of a date as a date, and not as an instant.
+    pub(super) fn input(&self, value: Value, keeps_dates: bool) -> Result<Value, String> {
         match self {
             _ if value.is_empty() => Ok(Value::Null),
             Self::Count(_) => match value {
@@ -127,7 +129,12 @@ impl Aggregate {
             },
             Self::Min(_) | Self::Max(_) if is_local_time(&value) => Ok(value),
             // A quantity is a number, a time or a duration.
-            Self::Min(_) | Self::Max(_) => value.unrounded()?.to_quantity(),
+            Self::Min(_) | Self::Max(_) => match value.unrounded()?.to_quantity()? {
+                time @ Value::Time(instant, _) if keeps_dates => {
+                    Ok(as_date(&value, instant).unwrap_or(time))
+                }
+                quantity => Ok(quantity),
+            },
             // Values are distinct if their texts differ, so the texts `1.5` and `1.50` count as two
             // values.
             Self::CountDistinct(_) => value.into_key().map(|key| key.to_spelling()),
@@ -158,6 +165,20 @@ fn is_local_time(value: &Value) -> bool {
         return false;
     };
     matches!(text.as_bytes(), [b'0'..=b'9', _, _, _, b'-', ..])
+}
+
+/// Returns text as a date, if the text has no time of day. `instant` is the time that it names.
+fn as_date(value: &Value, instant: Timestamp) -> Option<Value> {
+    let Value::Text(text, locale, TextType::Plain) = value else {
+        return None;
+    };
+    if text.contains(':') {
+        return None;
+    }
+    let zone = locale.times.zone.or_else(|| "UTC".parse().ok())?;
+    let day = zone.local(instant)?.date_naive().to_string();
+    let date = Value::typed_text(&day, TextType::Date, *locale);
+    (date.time() == Ok(instant) && is_local_time(&date)).then_some(date)
 }
 
 /// Orders two inputs of `min` or `max`, or returns `None` if they cannot be ordered.

@@ -98,7 +98,7 @@ impl<'a> Inputs<'a> {
             return Ok(true.into());
         };
         let value = expression.convert(self.rows, &self.arguments[position], row, |value| {
-            aggregate.input(value)
+            aggregate.input(value, !is_first_revision(&self.combiner.revision))
         })?;
         // A job that first started under version 0 of the rules for stored values keeps those
         // rules, and stores times without their zones.
