@@ -80,9 +80,12 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
                 candidates
                     .extend(lost.filter(|lost| !file.is_live || self.truncated.contains(lost)));
             }
-            if let Some(original) = self.find_original(file, candidates)? {
+            let alike = self.with_same_start(file, candidates)?;
+            if let Some(original) = self.find_original(file, &alike)? {
                 self.take_over(original, file.clone())?;
                 superseded.insert(*index);
+            } else if let Some(&longest) = alike.last() {
+                self.report_repeat(*index, file, longest);
             }
         }
 
@@ -103,12 +106,38 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         Ok(superseded)
     }
 
-    /// Returns the index of the lost entry among `candidates` whose text has moved to `file`.
-    fn find_original(
+    /// Returns the index of the entry among `alike` whose text has moved to `file`.
+    fn find_original(&self, file: &FoundFile, alike: &[usize]) -> io::Result<Option<usize>> {
+        for &index in alike.iter().rev() {
+            if self.is_move(index, file)? {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives a notice, once, that the new `file` of the entry at `index` repeats the lines of the
+    /// lost entry at `other`.
+    fn report_repeat(&mut self, index: usize, file: &FoundFile, other: usize) {
+        let lost = &self.result.entries[other].seen;
+        let is_first_poll = !self.result.entries[index].seen.has_been_found();
+        if file.is_live && is_first_poll && lost.read_end().offset > 0 {
+            self.result.notices.push(format!(
+                "{} starts with the lines that were read from an earlier {}, but may be a new \
+                 delivery, so it is read from its start",
+                file.path.display(),
+                lost.piece.name(),
+            ));
+        }
+    }
+
+    /// Returns the indices of those lost entries among `candidates` whose read text `file` starts
+    /// with, from the shortest text to the longest.
+    fn with_same_start(
         &self,
         file: &FoundFile,
         mut candidates: Vec<usize>,
-    ) -> io::Result<Option<usize>> {
+    ) -> io::Result<Vec<usize>> {
         let entries = &self.result.entries;
         // `adopt_copies` deals with a file that has just been replaced under its own path.
         candidates.retain(|&index| {
@@ -116,7 +145,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             found.is_none() && (seen.piece.path != file.path || seen.is_retired())
         });
         if candidates.is_empty() {
-            return Ok(None);
+            return Ok(candidates);
         }
         // One pass over the file's text checks the read positions of all the candidates.
         candidates.sort_by_key(|&index| entries[index].seen.read_end().offset);
@@ -124,7 +153,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         let text = Piece::whole(file.path.clone()).bytes(0, encoding)?;
         let mut text = flate2::CrcReader::new(text);
         let mut offset = 0;
-        let mut original = None;
+        let mut alike = Vec::new();
         for index in candidates {
             let seen = &entries[index].seen;
             let end = seen.read_end();
@@ -134,11 +163,11 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             if offset < end.offset {
                 break;
             }
-            if text.crc().sum() == end.crc && self.is_move(index, file)? {
-                original = Some(index);
+            if text.crc().sum() == end.crc {
+                alike.push(index);
             }
         }
-        Ok(original)
+        Ok(alike)
     }
 
     /// Returns whether it is no accident that `file` starts with all that the lost entry at `index`

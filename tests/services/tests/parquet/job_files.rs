@@ -438,3 +438,13 @@ fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
         ]
     );
 }
+
+#[test]
+fn the_greatest_of_some_doubles_is_a_double() {
+    let folder = parquet_of("SELECT unnest([0.1::DOUBLE + 0.2::DOUBLE, 0.25]) AS x");
+    let steps = [READ, "combine: {fields: {top: {max: x}}}"];
+    assert_eq!(
+        types_and_rows(&folder, &steps),
+        ["DOUBLE", "0.30000000000000004"]
+    );
+}
