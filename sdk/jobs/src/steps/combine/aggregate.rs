@@ -85,7 +85,7 @@ impl Aggregate {
                 number_from(&argument, &argument, i8::max)
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
-                field if field.data_type().is_floating() => Some(nearest_double()),
+                field if *field.data_type() == DataType::Float64 => Some(nearest_double()),
                 field if field.data_type().is_numeric() => Some(field),
                 field
                     if matches!(
