@@ -60,11 +60,6 @@ pub(crate) fn nearest_double() -> FieldRef {
         .into()
 }
 
-#[cfg(feature = "parquet")]
-pub(crate) fn is_nearest_double(field: &Field) -> bool {
-    field.metadata() == nearest_double().metadata()
-}
-
 pub(crate) fn decimal(scale: i8) -> FieldRef {
     typed(DataType::Decimal128(
         DECIMAL_DIGITS,

@@ -32,7 +32,7 @@ use super::convert::nulls_unless;
 use super::from_arrow::UUID_EXTENSION;
 use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
-use crate::field_types::{DECIMAL_DIGITS, is_nearest_double, item_type, member_type};
+use crate::field_types::{DECIMAL_DIGITS, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
 
@@ -320,7 +320,7 @@ impl ArrowTarget {
     }
 
     /// Converts values. Returns `None` if no one type holds all of them. The `expected` type decides
-    /// what the values cannot: a map or a struct, and a double or a decimal.
+    /// whether values with named entries become a map or a struct.
     fn values(
         &self,
         name: &str,
@@ -340,11 +340,7 @@ impl ArrowTarget {
                 Some(Converted::new(name, BooleanArray::from(booleans)))
             }
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
-                let mut numbers = self.numbers(name, values)?;
-                if let Some(double) = expected.filter(|field| is_nearest_double(field)) {
-                    numbers.wanted = Field::clone(&double).with_name(name);
-                }
-                Some(numbers)
+                self.numbers(name, values)
             }
             Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
             Some(Value::Time(_, zone)) => {

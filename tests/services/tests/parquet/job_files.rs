@@ -418,7 +418,7 @@ fn the_items_of_a_list_may_have_fields_that_the_first_rows_lack() {
 }
 
 #[test]
-fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
+fn maps_and_nulls_keep_their_types_through_a_join() {
     let folder = parquet_of(
         "FROM (VALUES (1, MAP {3: 1, 4: NULL}, 0.5::DOUBLE, ' a'), (2, MAP {5: 2}, 1.5, NULL)) t(id, m, x, s)",
     );
@@ -427,7 +427,7 @@ fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
         READ,
         "join: {with: other, on: id, rule: tables}",
         "final_values",
-        "select: {x: x * 2, m: other.m, s: trim(s)}",
+        "select: {x: double(x * 2), m: other.m, s: trim(s)}",
     ];
     assert_eq!(
         types_and_rows(&folder, &steps),
@@ -440,11 +440,14 @@ fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
 }
 
 #[test]
-fn the_greatest_of_some_doubles_is_a_double() {
-    let folder = parquet_of("SELECT unnest([0.1::DOUBLE + 0.2::DOUBLE, 0.25]) AS x");
-    let steps = [READ, "combine: {fields: {top: {max: x}}}"];
+fn a_long_number_after_the_sampled_rows_keeps_its_digits_in_an_aggregate() {
+    let content = "{\"v\":1.5}\n".repeat(30_000) + "{\"v\":12345678901234567.89}\n";
+    let steps = [
+        "read: {type: jsonl, path: in.jsonl}",
+        "combine: {fields: {top: {max: v}, total: {sum: v}}}",
+    ];
     assert_eq!(
-        types_and_rows(&folder, &steps),
-        ["DOUBLE", "0.30000000000000004"]
+        types_and_rows(&folder_with("in.jsonl", &content), &steps)[1],
+        "12345678901234567.89 | 12345678901279567.89"
     );
 }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::sum::ExactSum;
 use crate::expression::{Expression, FromBareName};
-use crate::field_types::{instant, nearest_double, number_from, typed};
+use crate::field_types::{instant, number_from, typed};
 use crate::row_schema::RowSchema;
 use crate::value::Value;
 
@@ -85,7 +85,6 @@ impl Aggregate {
                 number_from(&argument, &argument, i8::max)
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
-                field if *field.data_type() == DataType::Float64 => Some(nearest_double()),
                 field if field.data_type().is_numeric() => Some(field),
                 field
                     if matches!(
