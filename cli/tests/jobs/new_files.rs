@@ -132,3 +132,19 @@ fn new_lines_reads_the_rotations_since_the_last_run() {
     folder.run_on(&STATE).unwrap();
     assert_eq!(folder.lines_under("out"), ["part: 1", "part: 2", "part: 3"]);
 }
+
+#[test]
+fn new_lines_reads_the_rotations_in_the_old_dir() {
+    let folder = Folder::new().with("app.log", "1\n").job(&[
+        "- read: {type: text, path: app.log, mode: new_lines, old_dir: far/away}",
+        "- write: {type: text, path: out, parts: true}",
+    ]);
+    folder.run_on(&STATE).unwrap();
+    let path = |name| folder.0.path().join(name);
+    std::fs::create_dir_all(path("far/away")).unwrap();
+    folder.write("app.log", "1\n2\n");
+    std::fs::rename(path("app.log"), path("far/away/app.log.1")).unwrap();
+    folder.write("app.log", "3\n");
+    folder.run_on(&STATE).unwrap();
+    assert_eq!(folder.lines_under("out"), ["part: 1", "part: 2", "part: 3"]);
+}

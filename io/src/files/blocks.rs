@@ -266,6 +266,15 @@ impl Blocks {
         }
     }
 
+    /// Skips the zero bytes at the start of the input.
+    pub(super) fn skip_zeros(&mut self) -> Result<()> {
+        while self.buffer.is_empty() && self.read_more()? {
+            let zeros = self.buffer.iter().take_while(|&&byte| byte == 0).count();
+            self.take(zeros);
+        }
+        Ok(())
+    }
+
     /// Reads up to a position that a checkpoint has stored, and passes the bytes to `take`. Fails
     /// unless the input is unchanged up to that position.
     pub(super) fn read_until(

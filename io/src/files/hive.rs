@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::stored::names_from_first_wildcard;
 
-/// Hive's name for a null or empty value.
+/// Hive's name for a null value.
 const NULL_NAME: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The field and the value of each partition folder that a file is in, outermost first.
@@ -27,17 +27,18 @@ fn escape(text: &str, escapes_first: bool, path: &mut String) {
     }
 }
 
-/// Appends the name of a partition folder to a path.
-pub(super) fn push_folder_name(field: &str, value: &str, path: &mut String) {
+/// Appends the name of a partition folder to a path. A `value` of `None` is null.
+pub(super) fn push_folder_name(field: &str, value: Option<&str>, path: &mut String) {
     // A leading dot would hide the folder.
     escape(field, field.starts_with('.'), path);
     path.push('=');
-    if value.is_empty() {
-        path.push_str(NULL_NAME);
-    } else {
-        // DuckDB reads the word `null` as null too, unless it is encoded.
-        let looks_null = value == NULL_NAME || value.eq_ignore_ascii_case("null");
-        escape(value, looks_null, path);
+    match value {
+        None => path.push_str(NULL_NAME),
+        Some(value) => {
+            // DuckDB reads the word `null` as null too, unless it is encoded.
+            let looks_null = value == NULL_NAME || value.eq_ignore_ascii_case("null");
+            escape(value, looks_null, path);
+        }
     }
 }
 
@@ -85,12 +86,13 @@ mod tests {
 
     #[test]
     fn a_value_is_read_back_from_its_folder() {
-        for value in [
+        let texts = [
             "..", "../a/b", "a=b", "50%25", "é \n", "NULL", NULL_NAME, "*", "",
-        ] {
+        ];
+        for value in texts.map(Some).into_iter().chain([None]) {
             let mut path = String::from("out/");
             push_folder_name(".a b", value, &mut path);
-            let expected = (!value.is_empty()).then(|| value.to_owned());
+            let expected = value.map(str::to_owned);
             assert_eq!(
                 partition_of("out/*/*".as_ref(), &Path::new(&path).join("x=1.csv")),
                 [(".a b".to_owned(), expected)]

@@ -220,6 +220,9 @@ impl Piece {
         limit: usize,
     ) -> Result<(Blocks, F::Decoder)> {
         let mut blocks = self.blocks(format, 0, limit)?;
+        if self.may_start_with_hole() {
+            blocks.skip_zeros()?;
+        }
         // `begin` consumes the header. It also tells `blocks` how to find the ends of records: by a
         // CSV `dialect`, or by a `json_layout`. Those settings are carried over if the file is
         // opened again below.
@@ -251,6 +254,14 @@ impl Piece {
         blocks.json_layout = json_layout;
         blocks.is_growing = self.is_growing;
         Ok((blocks, decoder))
+    }
+
+    /// Returns whether zero bytes at the start of the file are no part of its text. If a log is
+    /// truncated while its writer keeps its offset, the next write leaves such a hole. That applies
+    /// to watched files, unless a stored position is within a block that starts at the hole.
+    fn may_start_with_hole(&self) -> bool {
+        let is_outside = |read: &Progress| read.start.offset > 0 || read.end.offset == 0;
+        self.end.is_some() && self.progress.as_ref().is_some_and(is_outside)
     }
 
     fn blocks<T>(&self, format: &impl Decode<T>, start: u64, limit: usize) -> Result<Blocks> {

@@ -25,7 +25,7 @@ type Convert<B> = Arc<dyn Fn(ParquetBatch) -> Result<B> + Send + Sync>;
 /// | Binary | `BinaryView` |
 /// | JSON, a UUID | `Utf8View` and `FixedSizeBinary(16)`, with the extension names `arrow.json` and `arrow.uuid` |
 /// | A timestamp | `Timestamp`, in UTC if it is adjusted to UTC or is an `INT96`, and otherwise without a zone |
-/// | An interval | `FixedSizeBinary(12)` |
+/// | An interval | `FixedSizeBinary(12)`, with the extension name `parquet.interval` |
 #[must_use = "pass it to `read`"]
 pub struct ParquetBatches<B> {
     /// The files to read.

@@ -99,6 +99,7 @@ impl ParquetFile {
 /// Reads a file's footer, and chooses the Arrow type of each column.
 fn read_metadata(bytes: &SharedFile) -> parquet::errors::Result<ArrowReaderMetadata> {
     let mut metadata = ParquetMetaDataReader::new().parse_and_finish(bytes)?;
+    let schema = types::to_arrow(metadata.file_metadata().schema_descr())?;
     // The `parquet` crate would drop an interval's months. So if the file has `INTERVAL` columns,
     // the footer is parsed again with those columns as plain bytes.
     if let Some(schema) = types::with_raw_intervals(metadata.file_metadata().schema_descr())? {
@@ -108,7 +109,6 @@ fn read_metadata(bytes: &SharedFile) -> parquet::errors::Result<ArrowReaderMetad
             .with_metadata_options(Some(options))
             .parse_and_finish(bytes)?;
     }
-    let schema = types::to_arrow(metadata.file_metadata().schema_descr())?;
     let options = ArrowReaderOptions::new().with_schema(Arc::new(schema));
     ArrowReaderMetadata::try_new(Arc::new(metadata), options)
 }

@@ -19,6 +19,10 @@ pub(super) const UUID: &str = "arrow.uuid";
 /// The name of Arrow's extension type for text that holds JSON.
 pub(super) const JSON: &str = "arrow.json";
 
+/// The name of the extension type for Parquet's `INTERVAL`. Its 12 bytes are the months, the days
+/// and the milliseconds, each as an unsigned little-endian integer.
+pub(super) const INTERVAL: &str = "parquet.interval";
+
 /// Returns the Arrow schema in which a file's rows are read. The result depends only on the Parquet
 /// schema, and not on any Arrow schema that the file's writer has stored.
 pub(super) fn to_arrow(schema: &SchemaDescriptor) -> Result<Schema> {
@@ -46,6 +50,7 @@ fn leaf_to_arrow(field: &Field, column: &ColumnDescriptor) -> Field {
         DataType::Utf8 => DataType::Utf8View,
         DataType::Binary if column.converted_type() == ConvertedType::ENUM => DataType::Utf8View,
         DataType::Binary => DataType::BinaryView,
+        DataType::Interval(_) => DataType::FixedSizeBinary(12),
         // Nanoseconds would overflow outside the years 1677 to 2262.
         DataType::Timestamp(..) if column.physical_type() == Physical::INT96 => {
             DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
@@ -57,6 +62,8 @@ fn leaf_to_arrow(field: &Field, column: &ColumnDescriptor) -> Field {
         with_extension(field, UUID)
     } else if column.converted_type() == ConvertedType::JSON {
         with_extension(field, JSON)
+    } else if column.converted_type() == ConvertedType::INTERVAL {
+        with_extension(field, INTERVAL)
     } else {
         field
     }
@@ -109,33 +116,35 @@ pub(super) fn with_raw_intervals(schema: &SchemaDescriptor) -> Result<Option<Typ
     root.map(Some)
 }
 
-/// Returns the Parquet schema for an Arrow schema, with its UUID and JSON columns annotated.
+/// Returns the Parquet schema for an Arrow schema, with its UUID, JSON and interval columns
+/// annotated.
 pub(super) fn from_arrow(schema: &Schema) -> Result<TypePtr> {
-    let mut annotations = Vec::new();
+    let mut extensions = Vec::new();
     for field in schema.fields() {
         map_arrow_leaves(field, &mut |leaf| {
-            // An annotation is a logical type and a length in bytes, which is -1 if it varies.
-            annotations.push(match leaf.extension_type_name() {
-                Some(UUID) => Some((LogicalType::Uuid, 16)),
-                Some(JSON) => Some((LogicalType::Json, -1)),
-                _ => None,
-            });
+            extensions.push(leaf.extension_type_name().map(str::to_owned));
             leaf.clone()
         });
     }
-    let mut annotations = annotations.into_iter();
+    let mut extensions = extensions.into_iter();
     let plain = ArrowSchemaConverter::new()
         .schema_root("row")
         .convert(schema)?;
     map_parquet_leaves(plain.root_schema(), &mut |leaf| {
-        let Some((logical_type, length)) = annotations.next().flatten() else {
-            return Ok(leaf.clone());
-        };
-        Type::primitive_type_builder(leaf.name(), leaf.get_physical_type())
-            .with_repetition(leaf.get_basic_info().repetition())
-            .with_logical_type(Some(logical_type))
-            .with_length(length)
-            .build()
+        let builder = Type::primitive_type_builder(leaf.name(), leaf.get_physical_type())
+            .with_repetition(leaf.get_basic_info().repetition());
+        match extensions.next().flatten().as_deref() {
+            Some(UUID) => builder
+                .with_logical_type(Some(LogicalType::Uuid))
+                .with_length(16)
+                .build(),
+            Some(JSON) => builder.with_logical_type(Some(LogicalType::Json)).build(),
+            Some(INTERVAL) => builder
+                .with_converted_type(ConvertedType::INTERVAL)
+                .with_length(12)
+                .build(),
+            _ => Ok(leaf.clone()),
+        }
     })
 }
 

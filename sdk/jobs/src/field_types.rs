@@ -15,6 +15,11 @@ pub(crate) const DECIMAL_DIGITS: u8 = 38;
 /// real scale is not known before the job runs.
 pub(crate) const DEFAULT_SCALE: i8 = 18;
 
+/// The metadata key that tells types with one data type apart.
+const MARK_KEY: &str = "panewise:mark";
+/// The mark of a field of a source that has only text, such as CSV.
+const UNTYPED_TEXT: &str = "untyped";
+
 /// What a source knows about the types of its fields.
 #[derive(Clone, Default)]
 pub(crate) enum SourceTypes {
@@ -32,7 +37,7 @@ impl SourceTypes {
     pub(crate) fn of(&self, name: &str) -> Option<FieldRef> {
         match self {
             Self::Unknown => None,
-            Self::Text => Some(typed(DataType::Utf8View)),
+            Self::Text => Some(marked(DataType::Utf8View, UNTYPED_TEXT)),
             Self::Listed(fields) => fields.find(name).map(|(_, field)| field.clone()),
         }
     }
@@ -51,13 +56,73 @@ pub(crate) fn instant() -> FieldRef {
     ))
 }
 
-/// Returns the type of a computed fraction that may have any number of digits. The metadata lets
-/// the Parquet sink round such a fraction to the nearest `f64`.
-pub(crate) fn nearest_double() -> FieldRef {
-    let metadata = HashMap::from([("panewise:nearest_float".to_owned(), String::new())]);
-    Field::new("", DataType::Float64, true)
+fn marked(data_type: DataType, mark: &str) -> FieldRef {
+    let metadata = HashMap::from([(MARK_KEY.to_owned(), mark.to_owned())]);
+    Field::new("", data_type, true)
         .with_metadata(metadata)
         .into()
+}
+
+fn has_mark(field: &Field, mark: &str) -> bool {
+    field
+        .metadata()
+        .get(MARK_KEY)
+        .is_some_and(|own| own == mark)
+}
+
+/// Returns whether a type is that of a field of a source that has only text, such as CSV.
+pub(crate) fn is_untyped_text(field: &Field) -> bool {
+    has_mark(field, UNTYPED_TEXT)
+}
+
+/// The reason why a type is a double (`Float64`). Arithmetic is exact, so a result may have more
+/// digits than a double, and the reason decides whether a Parquet output may round that result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Double {
+    /// The input's schema or the function `double` says so. No value is rounded.
+    Declared,
+    /// A literal, a sample of the input, or only some of the values suggest so. Another value may
+    /// have more digits, and no value is rounded.
+    Inferred,
+    /// The value is computed from a declared double, and always becomes the nearest double.
+    FromDeclared,
+    /// The value is any other quotient, or is computed from an inferred double. A single file
+    /// keeps all of its digits. A folder, which needs a type in advance, rounds its fraction.
+    Computed,
+}
+
+impl Double {
+    fn mark(self) -> &'static str {
+        match self {
+            Self::Declared => "declared",
+            Self::Inferred => "inferred",
+            Self::FromDeclared => "from_declared",
+            Self::Computed => "computed",
+        }
+    }
+
+    pub(crate) fn field(self) -> FieldRef {
+        marked(DataType::Float64, self.mark())
+    }
+
+    /// Returns the reason for a floating-point type, or `None` for any other type.
+    pub(crate) fn of(field: &Field) -> Option<Self> {
+        let mut reasons = [Self::Inferred, Self::FromDeclared, Self::Computed].into_iter();
+        let reason = reasons.find(|reason| has_mark(field, reason.mark()));
+        let is_float = field.data_type().is_floating();
+        is_float.then_some(reason.unwrap_or(Self::Declared))
+    }
+
+    /// Returns the type of a fraction that is computed from operands of these types.
+    pub(crate) fn computed_from(a: &Field, b: &Field) -> FieldRef {
+        let is_declared =
+            |field| matches!(Self::of(field), Some(Self::Declared | Self::FromDeclared));
+        if is_declared(a) || is_declared(b) {
+            Self::FromDeclared.field()
+        } else {
+            Self::Computed.field()
+        }
+    }
 }
 
 pub(crate) fn decimal(scale: i8) -> FieldRef {
@@ -89,7 +154,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
         (a_scale, b_scale) => {
             let are_numbers =
                 (a_scale.is_some() || is_float(a)) && (b_scale.is_some() || is_float(b));
-            are_numbers.then(nearest_double)
+            are_numbers.then(|| Double::computed_from(a, b))
         }
     }
 }
@@ -98,10 +163,26 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
 pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
     match (a.data_type(), b.data_type()) {
         (DataType::Null, _) => Some(b),
-        (DataType::Float64, DataType::Float64) => Some(nearest_double()),
-        (a_type, b_type) if a_type == b_type || b_type.is_null() => Some(a),
+        (a_type, b_type)
+            if b_type.is_null() || (a_type == b_type && Double::of(&a) == Double::of(&b)) =>
+        {
+            Some(a)
+        }
         (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => {
-            number_from(&a, &b, i8::max)
+            let is_computed = |field| {
+                matches!(
+                    Double::of(field),
+                    Some(Double::Computed | Double::FromDeclared)
+                )
+            };
+            if is_computed(&a) || is_computed(&b) {
+                Some(Double::Computed.field())
+            } else if a_type.is_floating() || b_type.is_floating() {
+                // These values only pass through, and must not be rounded.
+                Some(Double::Inferred.field())
+            } else {
+                number_from(&a, &b, i8::max)
+            }
         }
         _ => None,
     }

@@ -93,3 +93,14 @@ fn numbers_before_the_extension_are_followed_and_other_logs_are_left_alone() {
         folder.follow().expect(["b", "c", "d", "e"]).stop();
     }
 }
+
+#[test]
+fn the_hole_that_a_writer_leaves_after_a_truncation_is_skipped() {
+    let folder = LogFolder::already_read("a\n");
+    folder.copy_and_truncate("app.log.1");
+    folder.open("app.log").set_len(200_000).unwrap();
+    folder.append("app.log", "b\n");
+    folder.follow().expect(["b"]).stop();
+    folder.append("app.log", "c\n");
+    folder.follow().expect(["c"]).stop();
+}

@@ -4,6 +4,7 @@ mod backups;
 mod cron;
 mod losses;
 mod methods;
+mod old_dirs;
 mod replacements;
 
 use std::fs::{self, File};

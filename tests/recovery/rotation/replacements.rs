@@ -5,7 +5,8 @@ use std::fs;
 
 use panewise::prelude::*;
 
-use super::{Following, LogFolder};
+use super::{Following, LogFolder, compress};
+use crate::support::eventually;
 
 /// Starts a job on the log.
 type Start = fn(&LogFolder) -> Following;
@@ -259,4 +260,51 @@ fn a_restored_file_with_an_old_date_fails_the_job_even_after_a_rotation() {
     folder.append("app.log-20200101", "old\n");
     let error = folder.follow().error();
     assert!(error.contains("app.log-20200101 has appeared"), "{error}");
+}
+
+#[test]
+fn a_watched_file_that_is_renamed_and_compressed_is_read_on_in_its_archive() {
+    let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
+    job.stop();
+    folder.append("app.log", "d\n");
+    folder.rename_log("done.log");
+    folder.gzip("done.log");
+    folder.watch().expect(["d"]).stop();
+}
+
+#[test]
+fn a_watched_archive_that_is_unpacked_slowly_is_not_read_again() {
+    let folder = LogFolder(tempfile::TempDir::new().unwrap());
+    folder.append("app.log", "a\nb\nc\n");
+    folder.gzip("app.log");
+    let job = folder.watch().expect(["a", "b", "c"]);
+    for text in ["a\nb\n", "c\n"] {
+        folder.append("app.log", text);
+        std::thread::sleep(millis(400));
+    }
+    fs::remove_file(folder.path("app.log.gz")).unwrap();
+    folder.append("app.log", "d\n");
+    job.expect(["d"]).stop();
+}
+
+#[test]
+fn lines_that_a_watched_source_reads_again_come_with_a_notice() {
+    let has_notice = |job: &Following, text: &str| {
+        eventually(|| {
+            job.job
+                .report()
+                .notices
+                .iter()
+                .any(|notice| notice.contains(text))
+        });
+    };
+    let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
+    folder.replace_log("a\nB\nc\n");
+    let job = job.expect(["a", "B", "c"]);
+    has_notice(&job, "no longer starts with");
+
+    fs::write(folder.path("app.log.gz"), compress(b"a\nB\nc\n")).unwrap();
+    let job = job.expect(["a", "B", "c"]);
+    has_notice(&job, "both match the pattern");
+    job.stop();
 }

@@ -28,9 +28,12 @@ fn duckdb_reads_our_partitions() {
     let folder = TempDir::new().unwrap();
     let path = |name: &str| folder.path().join(name);
     let pipeline = Pipeline::new();
-    let sales = pipeline
-        .create(0..SHOPS.len())
-        .map(|id| (vec![SHOPS[id].to_owned()], Sale { id }));
+    let sales = pipeline.create(0..=SHOPS.len()).map(|id| {
+        (
+            vec![SHOPS.get(id).map(|shop| shop.to_string())],
+            Sale { id },
+        )
+    });
     let csv = Csv::new(path("csv")).parts().gzip();
     sales.clone().write(csv.partition_by_key(["shop"]));
     let json = Jsonl::new(path("json")).parts();
@@ -47,7 +50,7 @@ fn duckdb_reads_our_partitions() {
         ));
         assert_eq!(
             rows.trim(),
-            "0 ..\n1 ../a/b\n2 a=b c+d\n3 50%25\n4 é\n5 NULL\n6 None"
+            "0 ..\n1 ../a/b\n2 a=b c+d\n3 50%25\n4 é\n5 NULL\n6 \n7 None"
         );
     }
 }

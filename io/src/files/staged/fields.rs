@@ -11,8 +11,11 @@ use crate::files::hive::push_folder_name;
 /// The maximum length of a file name on common file systems.
 const MAX_NAME_BYTES: usize = 255;
 
-/// A function that returns a field's value in an element, or `None` if the element lacks the field.
-type FieldValue<E> = Arc<dyn Fn(&E) -> Option<String> + Send + Sync>;
+/// The values of an element's partition folders, outermost first. `None` is null.
+pub(super) type PartitionKey = Vec<Option<String>>;
+
+/// A function that returns a field's value in an element, which is `None` for null.
+type FieldValue<E> = Arc<dyn Fn(&E) -> Result<Option<String>> + Send + Sync>;
 
 /// A field by which output is partitioned.
 struct PartitionField<E> {
@@ -41,16 +44,21 @@ impl<T> PartitionFields<T> {
 impl<T: 'static> PartitionFields<T> {
     /// Adds a level of folders for each name. Each element is then a pair `(key, record)`, whose
     /// *key* is the list of the values for those levels.
-    pub(super) fn with_key(self, names: Vec<String>) -> PartitionFields<T, (Vec<String>, T)> {
-        let mut keyed = PartitionFields::<T, (Vec<String>, T)> {
+    pub(super) fn with_key(self, names: Vec<String>) -> PartitionFields<T, (PartitionKey, T)> {
+        let mut keyed = PartitionFields::<T, (PartitionKey, T)> {
             fields: Vec::new(),
             into_records: |pairs| pairs.into_iter().map(|(_, record)| record).collect(),
         };
         for PartitionField { name, value } in self.fields {
             keyed.push(&name, move |(_, record)| value(record));
         }
-        for (position, name) in names.iter().enumerate() {
-            keyed.push(name, move |(key, _)| key.get(position).cloned());
+        for (position, name) in names.into_iter().enumerate() {
+            keyed.push(&name.clone(), move |(key, _)| {
+                key.get(position).cloned().ok_or_else(|| {
+                    Error::failed(format_args!("an element's key has no value for `{name}`"))
+                        .help("give each key one value for each name of `partition_by_key`")
+                })
+            });
         }
         keyed
     }
@@ -65,7 +73,7 @@ impl<T, E> PartitionFields<T, E> {
     pub(super) fn push(
         &mut self,
         name: &str,
-        value: impl Fn(&E) -> Option<String> + Send + Sync + 'static,
+        value: impl Fn(&E) -> Result<Option<String>> + Send + Sync + 'static,
     ) {
         self.fields.push(PartitionField {
             name: name.into(),
@@ -78,12 +86,10 @@ impl<T, E> PartitionFields<T, E> {
         let mut path = String::new();
         for PartitionField { name, value } in &self.fields {
             let start = path.len();
-            let value = value(element).ok_or_else(|| {
-                Error::failed(format_args!("an element's key has no value for `{name}`"))
-                    .help("give each key one value for each name of `partition_by_key`")
-            })?;
-            push_folder_name(name, &value, &mut path);
+            let value = value(element)?;
+            push_folder_name(name, value.as_deref(), &mut path);
             if path.len() - start > MAX_NAME_BYTES {
+                let value = value.unwrap_or_default();
                 return Err(Error::failed(format_args!(
                     "the {name} `{value:.40}…` is too long for the name of a folder"
                 ))

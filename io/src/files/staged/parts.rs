@@ -87,11 +87,12 @@ impl<F, T> Files<F, T> {
 impl<F, T: 'static> Parts<F, T> {
     /// Adds a level of [partition folders](Self::partition_by) for each name. The sink then takes
     /// pairs `(values, record)`, with one value for each name. The values appear only in the
-    /// folders' names, and only the record is written to the file.
+    /// folders' names, and only the record is written to the file. `None` is null, and gives the
+    /// folder `field=__HIVE_DEFAULT_PARTITION__`. Empty text gives the folder `field=`.
     pub fn partition_by_key(
         self,
         names: impl IntoIterator<Item: Into<String>>,
-    ) -> Parts<F, T, (Vec<String>, T)> {
+    ) -> Parts<F, T, (Vec<Option<String>>, T)> {
         let names = names.into_iter().map(Into::into).collect();
         Parts {
             format: self.format,
@@ -125,8 +126,10 @@ impl<F, T, E> Parts<F, T, E> {
         field: &str,
         value: impl Fn(&E) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.fields
-            .push(field, move |element| Some(value(element).to_string()));
+        self.fields.push(field, move |element| {
+            let text = value(element).to_string();
+            Ok((!text.is_empty()).then_some(text))
+        });
         self
     }
 

@@ -10,7 +10,7 @@
 //! Listing a folder and reading its files is not atomic, and rotation may happen meanwhile. So a
 //! poll works on a copy of the entries, and counts only if no log was rotated while it ran.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -20,6 +20,7 @@ use panewise_sdk::time::Timestamp;
 use super::content::ContentCache;
 use super::gaps::PendingGap;
 use super::names::{Listing, numbering};
+use super::old_dirs::OldDirs;
 use super::rotation::{Before, LogPoll};
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
@@ -34,6 +35,8 @@ const MAX_ATTEMPTS: usize = 3;
 pub(super) struct Follower {
     /// The rules for which of a pattern's matches are followed.
     pub(super) selection: Selection,
+    /// The other folders to which rotation moves the logs.
+    pub(super) old_dirs: OldDirs,
     contents: ContentCache,
     /// The gaps in rotation counters that may still close, by the path of their log.
     pending_gaps: HashMap<PathBuf, PendingGap>,
@@ -54,12 +57,25 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn new(live: HashMap<Identity, FoundFile>, logs: impl Iterator<Item = PathBuf>) -> Self {
+    /// `old_dirs` has the path of each log, with the other folders that rotation moves it to.
+    fn new(
+        live: HashMap<Identity, FoundFile>,
+        old_dirs: &BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+    ) -> Self {
         let mut listing = Listing::default();
         let mut numbered = BTreeMap::new();
-        for log in logs {
-            let files = listing.numbered_files(&log);
-            numbered.insert(log, files);
+        for (log, folders) in old_dirs {
+            let mut files = listing.numbered_files(log);
+            for folder in folders {
+                let name = log.file_name().unwrap_or_default();
+                files.extend(listing.numbered_files(&folder.join(name)));
+            }
+            if !folders.is_empty() {
+                // Two paths may lead to one folder.
+                let mut identities = HashSet::new();
+                files.retain(|file| identities.insert(file.identity));
+            }
+            numbered.insert(log.clone(), files);
         }
         Self {
             live,
@@ -93,7 +109,8 @@ impl Follower {
         Ok(PollResult::inconclusive())
     }
 
-    /// Polls once. Returns `None` if a log was rotated meanwhile.
+    /// Polls once. Returns `None` if a log was rotated meanwhile, or if the poll must be repeated
+    /// with a further folder.
     fn try_poll(
         &mut self,
         path: &Path,
@@ -104,22 +121,36 @@ impl Follower {
         let live = live_files(path, &self.selection, all)?;
         let samples_before = samples(&live).map_err(unreadable)?;
         let logs = group_by_log(path, all, &live);
-        let mut snapshot = Snapshot::new(live, logs.keys().cloned());
+        let old_dirs = logs
+            .iter()
+            .map(|(log, entries)| (log.clone(), self.old_dirs.of(log, entries)))
+            .collect();
+        let mut snapshot = Snapshot::new(live, &old_dirs);
 
         let poll_result = self.poll_logs(path, logs, &mut snapshot, now);
 
         let live_after = live_files(path, &self.selection, all)?;
-        let after = Snapshot::new(live_after, snapshot.numbered.keys().cloned());
+        let after = Snapshot::new(live_after, &old_dirs);
         let is_truncated = samples(&snapshot.live).map_err(unreadable)? != samples_before
             || samples_before.values().any(Option::is_none);
         if is_truncated || after.names() != snapshot.names() {
             return Ok(None);
         }
-        match poll_result {
-            Ok(poll_result) => Ok(Some(poll_result)),
+        match poll_result.and_then(|poll_result| self.search_subfolders(poll_result)) {
+            Ok(poll_result) => Ok(poll_result),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(unreadable(error)),
         }
+    }
+
+    /// Looks in subfolders for the files that a poll has not found. Returns the poll's result, or
+    /// `None` if a subfolder has one of those files.
+    fn search_subfolders(&mut self, poll_result: PollResult) -> io::Result<Option<PollResult>> {
+        let mut has_found_folder = false;
+        for seen in &poll_result.missing {
+            has_found_folder |= self.old_dirs.search(seen, &mut self.contents)?;
+        }
+        Ok((!has_found_folder).then_some(poll_result))
     }
 
     /// Polls each log in turn, and combines the results.

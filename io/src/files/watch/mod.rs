@@ -14,6 +14,7 @@ mod follow;
 mod gaps;
 mod moves;
 mod names;
+mod old_dirs;
 mod reader;
 mod replacements;
 mod rotation;
@@ -58,6 +59,8 @@ pub struct Watch<F, T> {
     are_whole: bool,
     /// Whether the job stops once the source has read what is new.
     stops_when_caught_up: bool,
+    /// The folder to which rotation moves a followed log, relative to the log's own folder.
+    old_dir: Option<PathBuf>,
 }
 
 impl<F, T> Files<F, T> {
@@ -71,6 +74,7 @@ impl<F, T> Files<F, T> {
             follows: false,
             stops_when_caught_up: false,
             are_whole: false,
+            old_dir: None,
         }
     }
 
@@ -83,6 +87,7 @@ impl<F, T> Files<F, T> {
             follows: true,
             stops_when_caught_up: false,
             are_whole: false,
+            old_dir: None,
         }
     }
 }
@@ -93,6 +98,16 @@ impl<F, T> Watch<F, T> {
     pub fn whole_files(self) -> Self {
         Self {
             are_whole: true,
+            ..self
+        }
+    }
+
+    /// Names the folder to which rotation moves a [followed](Files::follow) log, as logrotate's
+    /// `olddir` does. A relative path starts at the log's folder. The source finds a direct
+    /// subfolder of the log's folder without this call.
+    pub fn old_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            old_dir: Some(folder.into()),
             ..self
         }
     }
@@ -123,6 +138,10 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<Vec<Seen>>> {
+        if self.old_dir.is_some() && !self.follows {
+            return Err(Error::failed("`old_dir` applies only to a followed log")
+                .help("read the log with `follow`, or leave out `old_dir`"));
+        }
         let path = &self.files.path;
         let folder = path
             .ancestors()
@@ -154,7 +173,12 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
             output: Default::default(),
             ..self.files
         };
-        let reader = Watcher::new(Self { files, ..*self }, seen);
+        let source = Self {
+            files,
+            old_dir: self.old_dir.clone(),
+            ..*self
+        };
+        let reader = Watcher::new(source, seen);
         Ok(Box::new(reader))
     }
 
@@ -191,6 +215,9 @@ struct PollResult {
     possible_backups: Vec<String>,
     /// Messages for the person who operates the job.
     notices: Vec<String>,
+    /// The entries of the followed files that have just left their folder, and may have been
+    /// moved to a subfolder.
+    missing: Vec<Seen>,
     /// The live files that must not be read yet.
     paused_files: Vec<PathBuf>,
     /// Whether a rotation is under way, so that this result must be discarded.

@@ -17,9 +17,9 @@ use super::names::{Numbering, numbering, unnumbered_name, without_compression};
 use super::replacements::{Extent, has_read_text, is_distinctive};
 use super::seen::{FoundFile, Seen};
 use super::{PollResult, SETTLE_TIME, Tracked};
-use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
+use crate::files::{Files, folder_of};
 
 const MICROS_PER_SECOND: i64 = 1_000_000;
 
@@ -57,8 +57,17 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         // Moved text keeps its name, apart from a number. In another folder it also keeps its time.
         let mut lost_by_path: HashMap<PathBuf, Vec<usize>> = HashMap::new();
         let mut lost_by_time: HashMap<(String, i64), Vec<usize>> = HashMap::new();
+        // A file that is compressed may also be renamed within its folder.
+        let mut uncompressed_by_folder: HashMap<PathBuf, Vec<usize>> = HashMap::new();
         for (index, Tracked { seen, found }) in self.result.entries.iter().enumerate() {
             let path = &seen.piece.path;
+            if found.is_none() && !seen.is_retired() && !seen.is_compressed() {
+                let folder = folder_of(path).into();
+                uncompressed_by_folder
+                    .entry(folder)
+                    .or_default()
+                    .push(index);
+            }
             if found.is_none() {
                 let path = unnumbered_path(path);
                 lost_by_path.entry(path).or_default().push(index);
@@ -74,6 +83,12 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             candidates.extend(lost_by_time.get(&key).into_iter().flatten());
             let same_name = lost_by_path.get(&unnumbered_path(&file.path));
             candidates.extend(same_name.into_iter().flatten());
+            if file.is_compressed() {
+                let same_folder = uncompressed_by_folder.get(folder_of(&file.path));
+                let lost = same_folder.into_iter().flatten();
+                let entries = &self.result.entries;
+                candidates.extend(lost.filter(|&&lost| entries[lost].seen.read_end().offset > 0));
+            }
             // A name such as `app.1.log` may be another file's own, so it needs a sign of rotation.
             for log in logs_with_inner_number(&file.path) {
                 let lost = lost_by_path.get(&log).into_iter().flatten();
@@ -90,6 +105,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         }
 
         unread.retain(|(index, file)| file.is_live && !superseded.contains(index));
+        self.check_twins(&unread);
         let mut entries_by_path: HashMap<_, Vec<usize>> = HashMap::new();
         for (index, entry) in self.result.entries.iter().enumerate() {
             let path = entry.seen.piece.path.clone();
@@ -104,6 +120,39 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             }
         }
         Ok(superseded)
+    }
+
+    /// Holds back each `unread` file that is being compressed or unpacked from a file beside it,
+    /// since the tool removes that file when it is done. If both files stay, both are input, and
+    /// the job says so.
+    fn check_twins(&mut self, unread: &[(usize, FoundFile)]) {
+        let mut present: HashMap<PathBuf, Vec<usize>> = HashMap::new();
+        for (index, entry) in self.result.entries.iter().enumerate() {
+            if let Some(file) = entry.found.as_ref().filter(|file| file.is_live) {
+                let path = without_compression(&file.path);
+                present.entry(path).or_default().push(index);
+            }
+        }
+        for (index, file) in unread {
+            let entries = &mut self.result.entries;
+            let namesakes = present.get(&without_compression(&file.path));
+            let is_source = |&&other: &&usize| {
+                other != *index && (file.is_compressed() || entries[other].seen.size > 0)
+            };
+            let Some(&twin) = namesakes.into_iter().flatten().find(is_source) else {
+                continue;
+            };
+            if self.now < entries[*index].seen.observe(Some(file), self.now) + SETTLE_TIME {
+                self.result.paused_files.push(file.path.clone());
+            } else {
+                self.result.notices.push(format!(
+                    "{} and {} both match the pattern, so both are read; if one is a copy of the \
+                     other, narrow the pattern",
+                    file.path.display(),
+                    entries[twin].seen.piece.name(),
+                ));
+            }
+        }
     }
 
     /// Returns the index of the entry among `alike` whose text has moved to `file`.
@@ -124,7 +173,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         if file.is_live && is_first_poll && lost.read_end().offset > 0 {
             self.result.notices.push(format!(
                 "{} starts with the lines that were read from an earlier {}, but may be a new \
-                 delivery, so it is read from its start",
+                 delivery, so it is read from its start; keep old files outside the pattern",
                 file.path.display(),
                 lost.piece.name(),
             ));

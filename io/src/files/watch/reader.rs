@@ -69,6 +69,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     pub(super) fn new(source: Watch<F, T>, entries: Vec<Seen>) -> Self {
         let mut follower = Follower::default();
         follower.selection = source.files.selection.clone();
+        follower.old_dirs.stated = source.old_dir;
         Self {
             files: source.files,
             follower: source.follows.then_some(follower),

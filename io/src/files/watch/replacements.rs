@@ -18,6 +18,18 @@ use crate::files::Files;
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
 
+/// The remedy in a notice that a replaced file may repeat lines.
+const ONLY_NEW: &str = "to avoid repeated lines, deliver only the new lines in each file";
+
+/// Returns the notice for a file whose text is no longer what has been read.
+pub(super) fn rewritten(path: &Path) -> String {
+    format!(
+        "{} no longer starts with the text that was read, so it is read from its start as a new \
+         file; {ONLY_NEW}",
+        path.display()
+    )
+}
+
 /// Points each entry whose file a poll has lost at the copy that has taken the file's path, if there
 /// is one. Returns whether any entry has changed, in which case the poll must be repeated.
 /// `are_whole` says that each file is complete when it appears.
@@ -53,25 +65,28 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             continue;
         };
         let unreadable = |error| unreadable_at(&file.path, error);
-        if !has_same_samples(file, own).map_err(unreadable)? {
+        if !has_same_samples(file, own).map_err(unreadable)?
+            || !has_read_text(file, seen, files, Extent::Start)
+        {
+            if seen.read_end().offset > 0 {
+                chunk.say(rewritten(&file.path));
+            }
             continue;
         }
         let is_unchanged = file.size == seen.size && file.modified == seen.modified;
-        if !has_read_text(file, seen, files, Extent::Start) {
-            continue;
-        }
         let name = file.path.display();
         if !is_unchanged && (are_whole || file.is_compressed()) {
             chunk.say(format!(
                 "{name} has been replaced with a file that starts with the same lines, and is read \
-                 from its start, because each whole or compressed file counts as new"
+                 from its start, because each whole or compressed file counts as new; {ONLY_NEW}"
             ));
             continue;
         }
         if !is_unchanged && !is_distinctive(seen, file).map_err(unreadable)? {
             chunk.say(format!(
                 "{name} has been replaced with a file that starts with the same lines, but those \
-                 are too few or too alike to show that it is a copy, so it is read from its start"
+                 are too few or too alike to show that it is a copy, so it is read from its start; \
+                 {ONLY_NEW}"
             ));
             continue;
         }

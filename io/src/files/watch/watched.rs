@@ -16,6 +16,7 @@ use panewise_sdk::time::Timestamp;
 
 use super::moves::Moves;
 use super::names::{Listing, regular_file};
+use super::replacements::rewritten;
 use super::rotation::is_written_since;
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
@@ -122,6 +123,9 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                     "{} has gone or been replaced before all of it was read",
                     seen.piece.name()
                 ));
+            }
+            if is_truncated && seen.read_end().offset > 0 {
+                result.notices.push(rewritten(&seen.piece.path));
             }
             seen.is_live = false;
             seen.log = None;

@@ -27,14 +27,10 @@ const OUT_OF_RANGE: &str = "is out of range";
 const ROUNDED: &str = "would be rounded";
 const WRONG_TYPE: &str = "is of another type";
 
-/// The key in a float field's metadata that lets a fraction become the nearest float, whatever the
-/// [`Rounding`] is.
-const NEAREST_FLOAT_KEY: &str = "panewise:nearest_float";
-
 /// Which roundings a conversion may make.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
-    /// A value that would be rounded is an error, unless the column has `NEAREST_FLOAT_KEY`.
+    /// A value that would be rounded is an error.
     Never,
     /// The user has chosen the column's type, so a fraction may become the nearest float, and a
     /// time may lose its digits below a microsecond, which is the precision of Panewise's
@@ -167,7 +163,7 @@ impl Fitter<'_> {
     }
 
     fn may_round_fractions(&self) -> bool {
-        self.rounding == Rounding::Usual || self.column.metadata().contains_key(NEAREST_FLOAT_KEY)
+        self.rounding == Rounding::Usual
     }
 
     /// Converts a value to a float of type `F`. A whole number that is given as an integer, a

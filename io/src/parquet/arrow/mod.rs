@@ -125,9 +125,7 @@ fn key_and_value(entry: &Field) -> Option<(&Field, &Field)> {
     }
 }
 
-/// Converts a batch to a schema, and fails if a value would be rounded. As an exception, a number
-/// with a fractional part is rounded to the nearest float if its field in `schema` has the metadata
-/// key `panewise:nearest_float`.
+/// Converts a batch to a schema, and fails if a value would be rounded.
 pub fn cast(batch: &arrow_array::RecordBatch, schema: Schema) -> Result<arrow_array::RecordBatch> {
     cast_batch(batch, &schema.into(), Rounding::Never).map_err(|misfit| {
         Error::failed(format_args!("cannot write a record as Parquet: {misfit}"))

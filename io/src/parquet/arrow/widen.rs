@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_schema::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, TimeUnit};
 
 use super::{Misfit, key_and_value, type_name};
-use crate::parquet::types::{JSON, UUID, with_extension};
+use crate::parquet::types::{INTERVAL, JSON, UUID, with_extension};
 
 /// Returns the fields in their *stored form*, in which equivalent Arrow types are replaced by the
 /// one type that the Parquet sink writes. For example, all text becomes `Utf8View`. Every field is
@@ -22,6 +22,7 @@ fn stored_field(name: &str, field: &Field) -> Field {
     match (field.extension_type_name(), stored.data_type()) {
         (Some(UUID), DataType::FixedSizeBinary(16)) => with_extension(stored, UUID),
         (Some(JSON), DataType::Utf8View) => with_extension(stored, JSON),
+        (Some(INTERVAL), DataType::FixedSizeBinary(12)) => with_extension(stored, INTERVAL),
         _ => stored,
     }
 }

@@ -40,6 +40,8 @@ struct CsvInput {
     #[serde(default)]
     mode: ReadMode,
     max_record_bytes: Option<usize>,
+    /// The folder to which rotation moves a followed log.
+    old_dir: Option<String>,
     separator: Option<Separator>,
     /// The number of lines before the header.
     skip_lines: Option<usize>,
@@ -99,7 +101,13 @@ impl Reader for CsvInput {
             columns_to_read: input.columns_to_read(),
             options: input.settings.text_options(),
         });
-        read_files(input, files, self.mode, self.max_record_bytes)
+        read_files(
+            input,
+            files,
+            self.mode,
+            self.max_record_bytes,
+            self.old_dir.as_deref(),
+        )
     }
 }
 

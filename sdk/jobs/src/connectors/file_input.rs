@@ -13,6 +13,7 @@ use panewise::io::{Files, MAX_RECORD_BYTES, Watch};
 use panewise::source::Source;
 use serde::Deserialize;
 
+use crate::errors::invalid_job;
 use crate::reading::{FieldLookup, Input, TextOptions};
 use crate::rows::Rows;
 use crate::table::{Column, Origins, RowBatch, TableRow};
@@ -53,6 +54,8 @@ pub(super) struct LineInputOptions {
     #[serde(default)]
     pub(super) mode: ReadMode,
     pub(super) max_record_bytes: Option<usize>,
+    /// The folder to which rotation moves a followed log.
+    pub(super) old_dir: Option<String>,
 }
 
 /// The byte between the fields of a CSV file.
@@ -119,6 +122,7 @@ pub(super) fn read_files<F: Decode<TableRow>>(
     files: Files<F, TableRow>,
     mode: ReadMode,
     max_record_bytes: Option<usize>,
+    old_dir: Option<&str>,
 ) -> Result<Rows>
 where
     Files<F, TableRow>: Source<Item = TableRow>,
@@ -135,13 +139,21 @@ where
     if input.lookup != FieldLookup::Skip {
         input.pruning.find_own_fields(|| own_columns(&files));
     }
+    if old_dir.is_some() && !matches!(mode, ReadMode::Follow | ReadMode::NewLines) {
+        return Err(invalid_job("`old_dir` applies only to a followed log")
+            .help("give `mode: follow` or `mode: new_lines`, or leave out `old_dir`"));
+    }
+    let follow = |files: Files<F, TableRow>| match old_dir {
+        Some(folder) => files.follow().old_dir(folder),
+        None => files.follow(),
+    };
     match mode {
         ReadMode::Batch => input.read_table(files),
         ReadMode::Stream => input.read_table(files.unbounded()),
         ReadMode::Watch => input.read_table(files.watch()),
         ReadMode::WatchWholeFiles => input.read_table(files.watch().whole_files()),
-        ReadMode::Follow => input.read_table(files.follow()),
-        ReadMode::NewLines => input.read_table(files.follow().until_caught_up()),
+        ReadMode::Follow => input.read_table(follow(files)),
+        ReadMode::NewLines => input.read_table(follow(files).until_caught_up()),
         ReadMode::NewFiles => input.read_table(files.watch().until_caught_up()),
         ReadMode::NewWholeFiles => input.read_table(files.watch().whole_files().until_caught_up()),
     }

@@ -5,7 +5,7 @@
 //! A *partition folder* is a folder named `field=value`, as in Hive, which holds the rows that have
 //! that value. An *expression* is a formula over a row's fields. A `TableRow` refers to one row of
 //! a `RowBatch`, a group of rows that is stored by column. A `Selection` is some of the rows of one
-//! `RowBatch`, a group of rows that is stored by column.
+//! `RowBatch`.
 
 use std::path::PathBuf;
 
@@ -17,6 +17,7 @@ use panewise::{Element, Result};
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
+use crate::field_types::is_untyped_text;
 use crate::rows::{Rows, to_table};
 use crate::table::{RowBatch, Selection, TableRow};
 use crate::value::Value;
@@ -50,23 +51,28 @@ macro_rules! layout_of {
 pub(super) use layout_of;
 
 /// Pairs each row with the values of its partition folders, and removes the fields that have the
-/// folders' names.
+/// folders' names. `is_empty_null` says for each level of folders whether empty text is null.
 fn take_partitions(
     rows: &Selection<'_>,
     partition_by: &NamedFields<Expression>,
+    is_empty_null: &[bool],
     decimal_comma: bool,
-) -> Result<impl Iterator<Item = (Vec<String>, TableRow)> + use<>> {
-    let folder_value = |value: Value| match value {
-        Value::List(_) | Value::Map(_) => Err("a list or a map cannot name a folder".to_owned()),
-        Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)
-            if decimal_comma =>
-        {
-            Ok(value.text().replace('.', ","))
-        }
-        _ => Ok(value.text().into_owned()),
-    };
+) -> Result<impl Iterator<Item = (Vec<Option<String>>, TableRow)> + use<>> {
     let mut folders = vec![Vec::new(); rows.len()];
-    for expression in partition_by.definitions() {
+    for (expression, &is_empty_null) in partition_by.definitions().zip(is_empty_null) {
+        let folder_value = |value: Value| match value {
+            Value::List(_) | Value::Map(_) => {
+                Err("a list or a map cannot name a folder".to_owned())
+            }
+            Value::Null => Ok(None),
+            _ if is_empty_null && value.is_empty() => Ok(None),
+            Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)
+                if decimal_comma =>
+            {
+                Ok(Some(value.text().replace('.', ",")))
+            }
+            _ => Ok(Some(value.text().into_owned())),
+        };
         let column = expression.column(rows)?;
         for (row, values) in folders.iter_mut().enumerate() {
             values.push(expression.convert(rows, &column, row, folder_value)?);
@@ -132,8 +138,14 @@ impl FileLayout<'_> {
     ) where
         Files<F, T>: Sink<T>,
         Parts<F, T>: Sink<T>,
-        Parts<F, T, (Vec<String>, T)>: Sink<(Vec<String>, T)>,
+        Parts<F, T, (Vec<Option<String>>, T)>: Sink<(Vec<Option<String>>, T)>,
     {
+        // A CSV file has no other way to write null than an empty field.
+        let is_csv_field = |expression: &Expression| {
+            let field = expression.value_type(&rows.schema);
+            field.is_some_and(|field| is_untyped_text(&field))
+        };
+        let is_empty_null: Vec<bool> = self.partition_by.definitions().map(is_csv_field).collect();
         let mut records = rows.table;
         if !self.is_folder() {
             records.try_map(convert).write(files);
@@ -164,7 +176,9 @@ impl FileLayout<'_> {
         let keyed = records.map_batches("partition", Mapping::Any, move |input| {
             let mut values = Vec::with_capacity(input.values.len());
             for rows in Selection::runs(&input.values) {
-                for (folders, row) in take_partitions(&rows, &partition_by, decimal_comma)? {
+                for (folders, row) in
+                    take_partitions(&rows, &partition_by, &is_empty_null, decimal_comma)?
+                {
                     values.push((folders, convert(row)?));
                 }
             }

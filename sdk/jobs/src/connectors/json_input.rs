@@ -101,7 +101,13 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
             input.types = crate::field_types::SourceTypes::Listed(fields);
         }
     }
-    read_files(input, files, options.mode, options.max_record_bytes)
+    read_files(
+        input,
+        files,
+        options.mode,
+        options.max_record_bytes,
+        options.old_dir.as_deref(),
+    )
 }
 
 /// Returns those of the input's first rows that pass `filters`, the conditions of the `filter`

@@ -152,6 +152,7 @@ impl Writer for ParquetOutput {
             has_schema: self.schema.is_some(),
             has_fixed_types,
             allows_other_columns: rows.schema.other_fields_are_text(),
+            is_for_sample: false,
             columns,
         };
         let mut files = ParquetBatchSink::new(path, move |rows| to_record_batch(rows, &target))

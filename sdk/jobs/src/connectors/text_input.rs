@@ -42,7 +42,13 @@ impl Reader for TextInput {
                 .declared_fields
                 .set(Some([vec![LINE_FIELD.into()], folders].concat()));
         }
-        read_files(input, files, options.mode, options.max_record_bytes)
+        read_files(
+            input,
+            files,
+            options.mode,
+            options.max_record_bytes,
+            options.old_dir.as_deref(),
+        )
     }
 }
 

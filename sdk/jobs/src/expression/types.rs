@@ -7,7 +7,7 @@
 //! nested fields.
 //!
 //! `typed` wraps a data type in an unnamed Arrow field. `instant` is the type of a UTC timestamp,
-//! and `nearest_double` is that of a fraction which may be rounded to an `f64`. `number_from` gives
+//! and `Double` says whether a fraction may be rounded to an `f64`. `number_from` gives
 //! the type of a number that is computed from two operands, given a function that combines their
 //! scales.
 
@@ -18,7 +18,7 @@ use super::functions::TEXT_FUNCTIONS;
 use super::operators::{Operator, TextHint};
 use super::tree::Node;
 use crate::field_types::{
-    DEFAULT_SCALE, common_type, decimal, instant, member_type, nearest_double, number_from, typed,
+    DEFAULT_SCALE, Double, common_type, decimal, instant, member_type, number_from, typed,
 };
 use crate::value::Value;
 
@@ -39,7 +39,7 @@ pub(super) fn type_of(node: &Node, fields: FieldTypes<'_>) -> Option<FieldRef> {
             return Some(decimal(number.scale() as i8));
         }
         Node::Constant(Value::Number(_)) => DataType::Int64,
-        Node::Constant(Value::Float(_)) => DataType::Float64,
+        Node::Constant(Value::Float(_)) => return Some(Double::Inferred.field()),
         Node::Constant(Value::Text(..)) => DataType::Utf8View,
         Node::Constant(Value::Null) => DataType::Null,
         Node::Constant(Value::Bool(_))
@@ -85,7 +85,10 @@ fn type_of_operator(
                 a + b
             }
         }),
-        Operator::Divide => Some(nearest_double()),
+        Operator::Divide => {
+            let operand = |node| type_of(node, fields).unwrap_or(typed(DataType::Null));
+            Some(Double::computed_from(&operand(a), &operand(b)))
+        }
         Operator::Index => {
             let name = match b {
                 Node::Constant(key) => Some(key.text()),

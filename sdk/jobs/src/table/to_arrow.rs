@@ -32,9 +32,12 @@ use super::convert::nulls_unless;
 use super::from_arrow::UUID_EXTENSION;
 use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
-use crate::field_types::{DECIMAL_DIGITS, item_type, member_type};
+use crate::field_types::{DECIMAL_DIGITS, Double, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
+
+/// The least magnitude from which a double cannot hold every whole number.
+const MAX_EXACT_WHOLE: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
 /// The output that rows are converted for.
 #[derive(Default)]
@@ -46,6 +49,8 @@ pub(crate) struct ArrowTarget {
     pub(crate) has_fixed_types: bool,
     /// Whether a file with fixed types may have other columns too.
     pub(crate) allows_other_columns: bool,
+    /// Whether the rows are only a sample, from which the expected types are inferred.
+    pub(crate) is_for_sample: bool,
     /// The expected columns, with their types where those are known.
     pub(crate) columns: Vec<(String, Option<FieldRef>)>,
 }
@@ -109,6 +114,33 @@ fn as_row(value: &Value) -> Option<&Row> {
     }
 }
 
+/// Returns the float that a number is, or that prints as that number.
+fn exact_float(value: &Value) -> Option<f64> {
+    match value {
+        Value::Float(bits) => Some(f64::from_bits(*bits)),
+        Value::Number(number) => value
+            .float()
+            .ok()
+            .filter(|&float| Value::from(float).number() == Ok(*number)),
+        _ => None,
+    }
+}
+
+/// Returns the float that is nearest to a number.
+fn nearest_float(value: &Value) -> Option<f64> {
+    match value {
+        Value::Float(bits) => Some(f64::from_bits(*bits)),
+        Value::Number(_) | Value::Text(_, _, TextType::Number) => value.float().ok(),
+        _ => None,
+    }
+}
+
+/// Returns the float that is nearest to a number, unless that could change its whole part.
+fn float_with_rounded_fraction(value: &Value) -> Option<f64> {
+    let nearest = nearest_float(value).filter(|float| float.abs() < MAX_EXACT_WHOLE);
+    nearest.or_else(|| exact_float(value))
+}
+
 /// Returns the number of digits after the point in a number's text.
 fn decimals_in(text: &str) -> usize {
     let (digits, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
@@ -134,6 +166,19 @@ impl ArrowTarget {
         )
     }
 
+    /// Converts numbers to doubles, if the `expected` type calls for that and allows any rounding
+    /// that is needed.
+    fn doubles(&self, values: &[&Value], expected: &Field) -> Option<Float64Array> {
+        let convert = match Double::of(expected)? {
+            _ if self.has_schema => return None,
+            Double::FromDeclared => nearest_float,
+            Double::Computed if self.has_fixed_types => float_with_rounded_fraction,
+            Double::Declared => exact_float,
+            Double::Inferred | Double::Computed => return None,
+        };
+        all(values, convert).map(Float64Array::from)
+    }
+
     /// Converts numbers to integers, floats or decimals. Returns `None` if any value is neither a
     /// number nor null.
     fn numbers(&self, name: &str, values: &[&Value]) -> Option<Converted> {
@@ -144,18 +189,14 @@ impl ArrowTarget {
         if let Some(integers) = all(values, integer) {
             return Some(Converted::new(name, Int64Array::from(integers)));
         }
-        let float = |value: &Value| match value {
-            Value::Float(bits) => Some(f64::from_bits(*bits)),
-            Value::Number(number) => value
-                .float()
-                .ok()
-                .filter(|&float| Value::from(float).number() == Ok(*number)),
-            _ => None,
-        };
         if values.iter().any(|value| matches!(value, Value::Float(_)))
-            && let Some(floats) = all(values, float)
+            && let Some(floats) = all(values, exact_float)
         {
-            return Some(Converted::new(name, Float64Array::from(floats)));
+            let mut converted = Converted::new(name, Float64Array::from(floats));
+            if self.is_for_sample {
+                converted.wanted = Field::clone(&Double::Inferred.field()).with_name(name);
+            }
+            return Some(converted);
         }
         let texts = all(values, |value| {
             matches!(
@@ -320,7 +361,7 @@ impl ArrowTarget {
     }
 
     /// Converts values. Returns `None` if no one type holds all of them. The `expected` type decides
-    /// whether values with named entries become a map or a struct.
+    /// what the values cannot: a map or a struct, and a double or a decimal.
     fn values(
         &self,
         name: &str,
@@ -340,7 +381,10 @@ impl ArrowTarget {
                 Some(Converted::new(name, BooleanArray::from(booleans)))
             }
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
-                self.numbers(name, values)
+                match expected.and_then(|field| self.doubles(values, &field)) {
+                    Some(doubles) => Some(Converted::new(name, doubles)),
+                    None => self.numbers(name, values),
+                }
             }
             Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
             Some(Value::Time(_, zone)) => {
@@ -479,7 +523,11 @@ fn mixed_types(name: &str) -> Error {
 /// Infers Arrow fields from the first rows of an input without a schema. A field that is always
 /// null becomes text.
 pub(crate) fn fields_of_sample(rows: &[Row]) -> Option<Fields> {
-    let columns = ArrowTarget::default()
+    let target = ArrowTarget {
+        is_for_sample: true,
+        ..ArrowTarget::default()
+    };
+    let columns = target
         .fields(&rows.iter().map(Some).collect::<Vec<_>>(), &|_| None)
         .ok()?;
     let with_type = |Converted { wanted, .. }| match wanted.data_type() {

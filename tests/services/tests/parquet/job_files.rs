@@ -313,7 +313,10 @@ fn a_value_after_the_sampled_rows_is_kept_or_refused() {
 
 #[test]
 fn a_quotient_in_a_folder_is_the_nearest_double() {
-    let steps = ["read: {type: csv, path: in.csv}", "compute: {v: v / 3}"];
+    let steps = [
+        "read: {type: csv, path: in.csv}",
+        "compute: {v: \"v > 0 ? v / 3 : 0\"}",
+    ];
     assert_eq!(
         partitioned(&folder_with("in.csv", "k,v\na,1\n"), &steps).unwrap(),
         ["DOUBLE | VARCHAR", "0.3333333333333333 | a"]
@@ -418,7 +421,7 @@ fn the_items_of_a_list_may_have_fields_that_the_first_rows_lack() {
 }
 
 #[test]
-fn maps_and_nulls_keep_their_types_through_a_join() {
+fn maps_doubles_and_nulls_keep_their_types_through_a_join() {
     let folder = parquet_of(
         "FROM (VALUES (1, MAP {3: 1, 4: NULL}, 0.5::DOUBLE, ' a'), (2, MAP {5: 2}, 1.5, NULL)) t(id, m, x, s)",
     );
@@ -427,7 +430,7 @@ fn maps_and_nulls_keep_their_types_through_a_join() {
         READ,
         "join: {with: other, on: id, rule: tables}",
         "final_values",
-        "select: {x: double(x * 2), m: other.m, s: trim(s)}",
+        "select: {x: x * 2, m: other.m, s: trim(s)}",
     ];
     assert_eq!(
         types_and_rows(&folder, &steps),
@@ -449,5 +452,68 @@ fn a_long_number_after_the_sampled_rows_keeps_its_digits_in_an_aggregate() {
     assert_eq!(
         types_and_rows(&folder_with("in.jsonl", &content), &steps)[1],
         "12345678901234567.89 | 12345678901279567.89"
+    );
+}
+
+#[test]
+fn a_folder_refuses_an_aggregate_whose_whole_part_a_double_cannot_hold() {
+    let usual = "{\"k\":\"a\",\"v\":1.5}\n".repeat(10_001);
+    let total_after = |last: &str| {
+        let content = format!("{usual}{{\"k\":\"a\",\"v\":{last}}}\n");
+        let steps = [
+            "read: {type: jsonl, path: in.jsonl}",
+            "combine: {by: k, fields: {v: {sum: v}}}",
+        ];
+        partitioned(&folder_with("in.jsonl", &content), &steps)
+    };
+    assert_contains(
+        total_after("12345678901234567.89").unwrap_err(),
+        "would be rounded",
+    );
+    assert_eq!(
+        total_after("0.30000000000000004").unwrap()[1],
+        "15001.8 | a"
+    );
+}
+
+#[test]
+fn what_is_computed_from_a_double_column_is_a_double() {
+    let folder = parquet_of("SELECT 'a' AS k, unnest([0.1::DOUBLE + 0.2::DOUBLE, 1e20]) AS x");
+    let steps = [
+        READ,
+        "combine: {by: k, fields: {low: {min: x}, total: {sum: x + 1}}}",
+    ];
+    assert_eq!(
+        types_and_rows(&folder, &steps),
+        [
+            "VARCHAR | DOUBLE | DOUBLE",
+            "a | 0.30000000000000004 | 1e+20"
+        ]
+    );
+    assert_eq!(
+        partitioned(&folder, &steps).unwrap()[1],
+        "0.30000000000000004 | 1e+20 | a"
+    );
+}
+
+#[test]
+fn an_interval_keeps_its_type_or_becomes_text() {
+    let folder =
+        parquet_of("SELECT INTERVAL '14 months 3 days 90.5 seconds' AS span, [span] AS spans");
+    assert_eq!(
+        types_and_rows(&folder, &[READ, "compute: {text: string(span)}"]),
+        [
+            "INTERVAL | INTERVAL[] | VARCHAR",
+            "1 year 2 months 3 days 00:01:30.5 | ['1 year 2 months 3 days 00:01:30.5'] | P14M3DT90.5S"
+        ]
+    );
+}
+
+#[test]
+fn an_empty_partition_key_differs_from_null() {
+    let folder = parquet_of("FROM (VALUES (1, ''), (2, NULL)) t(v, k)");
+    assert_eq!(
+        partitioned(&folder, &[READ]).unwrap()[1..],
+        ["1 | ", "2 | None"]
     );
 }

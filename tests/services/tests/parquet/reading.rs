@@ -83,7 +83,7 @@ fn each_parquet_type_has_one_arrow_type() {
             "Utf8View arrow.json",
             "Timestamp(µs, \"UTC\") -",
             "Timestamp(µs) -",
-            "FixedSizeBinary(12) -",
+            "FixedSizeBinary(12) parquet.interval",
         ]
     );
     assert_contains(

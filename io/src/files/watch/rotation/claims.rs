@@ -255,6 +255,10 @@ impl LogPoll<'_> {
                     continue;
                 }
             }
+            if self.entries[index].seen.is_live {
+                let seen = self.entries[index].seen.clone();
+                self.poll_result.missing.push(seen);
+            }
             self.claim(index, held);
         }
         Ok(())

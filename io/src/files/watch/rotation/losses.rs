@@ -106,8 +106,8 @@ impl LogPoll<'_> {
             self.poll_result.losses.push(format!(
                 "{name} has been rotated out of reach, and may have had lines that were not read: \
                  the file that had this name and was last written at {} or later is not in {}, \
-                 and neither is a copy or an archive of it (if rotation has moved it to another \
-                 folder, move it back)",
+                 and neither is a copy or an archive of it (if rotation moves the log to \
+                 another folder, name that folder with `old_dir`)",
                 seen.date(),
                 folder.display(),
             ));

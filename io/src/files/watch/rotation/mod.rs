@@ -118,7 +118,7 @@ fn is_created_before(file: &FoundFile, seen: &Seen) -> bool {
 
 /// Returns the length and the checksum of the text that an entry's file had when it was last
 /// opened.
-fn known_text(seen: &Seen) -> Prefix {
+pub(super) fn known_text(seen: &Seen) -> Prefix {
     Prefix {
         size: seen.size,
         sample: seen.sample,
@@ -237,6 +237,9 @@ impl LogPoll<'_> {
             match &entry.found {
                 None if !seen.role.is_input() => continue,
                 None => {
+                    if seen.is_live || seen.has_unread() {
+                        self.poll_result.missing.push(seen.clone());
+                    }
                     self.report_gone(seen);
                     seen.mark_gone();
                 }
