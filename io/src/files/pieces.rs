@@ -44,6 +44,9 @@ pub struct Piece {
     /// Whether the piece's last line may still grow.
     #[serde(skip)]
     is_growing: bool,
+    /// Whether the file is a followed log.
+    #[serde(skip)]
+    pub(super) is_log: bool,
     /// The open file, if it is held open so that it can still be read after it has been renamed or
     /// removed.
     #[serde(skip)]
@@ -144,6 +147,7 @@ impl Piece {
             threads: 0,
             progress: None,
             is_growing: false,
+            is_log: false,
             handle: None,
         }
     }
@@ -258,10 +262,10 @@ impl Piece {
 
     /// Returns whether zero bytes at the start of the file are no part of its text. If a log is
     /// truncated while its writer keeps its offset, the next write leaves such a hole. That applies
-    /// to watched files, unless a stored position is within a block that starts at the hole.
+    /// to followed logs, unless a stored position is within a block that starts at the hole.
     fn may_start_with_hole(&self) -> bool {
         let is_outside = |read: &Progress| read.start.offset > 0 || read.end.offset == 0;
-        self.end.is_some() && self.progress.as_ref().is_some_and(is_outside)
+        self.is_log && self.progress.as_ref().is_some_and(is_outside)
     }
 
     fn blocks<T>(&self, format: &impl Decode<T>, start: u64, limit: usize) -> Result<Blocks> {

@@ -3,7 +3,8 @@
 //!
 //! The types have no effect on how a field's value is computed. They determine the columns of a
 //! Parquet output that has no rows, or whose files must all have the same schema. In this file a
-//! *type* is an Arrow data type. It is held as an Arrow `Field`, whose name is ignored.
+//! *type* is an Arrow data type. It is held as an Arrow `Field`, which has a name only if it comes
+//! from an input.
 
 use std::collections::HashMap;
 
@@ -86,8 +87,10 @@ pub(crate) enum Double {
     Inferred,
     /// The value is computed from a declared double, and always becomes the nearest double.
     FromDeclared,
-    /// The value is any other quotient, or is computed from an inferred double. A single file
-    /// keeps all of its digits. A folder, which needs a type in advance, rounds its fraction.
+    /// The value is any other quotient, whose fraction is rounded.
+    Quotient,
+    /// The value is computed from an inferred double. A single file keeps all of its digits. A
+    /// folder, which needs a type in advance, rounds its fraction.
     Computed,
 }
 
@@ -97,6 +100,7 @@ impl Double {
             Self::Declared => "declared",
             Self::Inferred => "inferred",
             Self::FromDeclared => "from_declared",
+            Self::Quotient => "quotient",
             Self::Computed => "computed",
         }
     }
@@ -107,22 +111,40 @@ impl Double {
 
     /// Returns the reason for a floating-point type, or `None` for any other type.
     pub(crate) fn of(field: &Field) -> Option<Self> {
-        let mut reasons = [Self::Inferred, Self::FromDeclared, Self::Computed].into_iter();
+        let mut reasons = [
+            Self::Inferred,
+            Self::FromDeclared,
+            Self::Quotient,
+            Self::Computed,
+        ]
+        .into_iter();
         let reason = reasons.find(|reason| has_mark(field, reason.mark()));
         let is_float = field.data_type().is_floating();
         is_float.then_some(reason.unwrap_or(Self::Declared))
     }
 
-    /// Returns the type of a fraction that is computed from operands of these types.
-    pub(crate) fn computed_from(a: &Field, b: &Field) -> FieldRef {
-        let is_declared =
-            |field| matches!(Self::of(field), Some(Self::Declared | Self::FromDeclared));
-        if is_declared(a) || is_declared(b) {
-            Self::FromDeclared.field()
+    /// Returns the reason for a fraction that is computed from operands of these types.
+    pub(crate) fn computed_from(a: &Field, b: &Field) -> Self {
+        let reasons = [Self::of(a), Self::of(b)];
+        let has = |reason| reasons.contains(&Some(reason));
+        if has(Self::Declared) || has(Self::FromDeclared) {
+            Self::FromDeclared
+        } else if has(Self::Quotient) {
+            Self::Quotient
         } else {
-            Self::Computed.field()
+            Self::Computed
         }
     }
+
+    fn is_computed(self) -> bool {
+        !matches!(self, Self::Declared | Self::Inferred)
+    }
+}
+
+/// Returns whether a type is that of an input's decimal column, with more digits than a double has.
+fn is_long_stored_decimal(field: &Field) -> bool {
+    let is_long = matches!(field.data_type(), DataType::Decimal128(digits, _) if u32::from(*digits) > f64::DIGITS);
+    is_long && !field.name().is_empty()
 }
 
 pub(crate) fn decimal(scale: i8) -> FieldRef {
@@ -154,7 +176,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
         (a_scale, b_scale) => {
             let are_numbers =
                 (a_scale.is_some() || is_float(a)) && (b_scale.is_some() || is_float(b));
-            are_numbers.then(|| Double::computed_from(a, b))
+            are_numbers.then(|| Double::computed_from(a, b).field())
         }
     }
 }
@@ -169,16 +191,16 @@ pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
             Some(a)
         }
         (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => {
-            let is_computed = |field| {
-                matches!(
-                    Double::of(field),
-                    Some(Double::Computed | Double::FromDeclared)
-                )
-            };
-            if is_computed(&a) || is_computed(&b) {
+            let is_computed = |field| Double::of(field).is_some_and(Double::is_computed);
+            let must_keep_digits = is_long_stored_decimal(&a) || is_long_stored_decimal(&b);
+            if (is_computed(&a) || is_computed(&b)) && !must_keep_digits {
+                let is_quotient = |field| Double::of(field) == Some(Double::Quotient);
+                if is_quotient(&a) || is_quotient(&b) {
+                    return Some(Double::Quotient.field());
+                }
                 Some(Double::Computed.field())
             } else if a_type.is_floating() || b_type.is_floating() {
-                // These values only pass through, and must not be rounded.
+                // Some of these values only pass through, and must not be rounded.
                 Some(Double::Inferred.field())
             } else {
                 number_from(&a, &b, i8::max)

@@ -72,3 +72,35 @@ fn any_other_folder_is_an_error_until_it_is_named() {
         .expect(["b", "c"])
         .stop();
 }
+
+#[test]
+fn a_watched_log_is_read_on_in_a_subfolder() {
+    for (copies, compresses) in [(false, false), (false, true), (true, false), (true, true)] {
+        let folder = LogFolder(tempfile::TempDir::new().unwrap());
+        folder.append("app.log", "a\n");
+        folder.watch().expect(["a"]).stop();
+        folder.rotate_into("old", "b", copies, compresses);
+        folder.watch().expect(["b"]).stop();
+    }
+}
+
+#[test]
+fn a_copy_of_a_log_that_was_empty_is_an_error_until_its_folder_is_named() {
+    let folder = LogFolder::already_read("a\n");
+    folder.copy_and_truncate("app.log.1");
+    folder.append("app.log.1", "b\n");
+    folder.follow().expect(["b"]).stop();
+    std::thread::sleep(millis(15));
+    folder.rotate_into("old", "c", true, false);
+    assert!(
+        folder
+            .follow()
+            .error()
+            .contains("old/app.log.1 has been rotated out of")
+    );
+    let source = Text::new(folder.path("app.log")).follow().old_dir("old");
+    folder
+        .read_with(source, RunOptions::default())
+        .expect(["c"])
+        .stop();
+}

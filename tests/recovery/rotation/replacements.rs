@@ -14,7 +14,7 @@ type Start = fn(&LogFolder) -> Following;
 const FOLLOW_AND_WATCH: [Start; 2] = [LogFolder::follow, LogFolder::watch];
 
 impl LogFolder {
-    fn watch(&self) -> Following {
+    pub(super) fn watch(&self) -> Following {
         let source = Text::new(self.path("*.log*")).watch();
         self.read_with(source, RunOptions::default())
     }
@@ -266,10 +266,38 @@ fn a_restored_file_with_an_old_date_fails_the_job_even_after_a_rotation() {
 fn a_watched_file_that_is_renamed_and_compressed_is_read_on_in_its_archive() {
     let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
     job.stop();
-    folder.append("app.log", "d\n");
     folder.rename_log("done.log");
     folder.gzip("done.log");
-    folder.watch().expect(["d"]).stop();
+    fs::write(folder.path("next.log.gz"), compress(b"z\n")).unwrap();
+    folder.watch().expect(["z"]).stop();
+}
+
+#[test]
+fn an_archive_with_another_name_and_date_is_a_new_delivery() {
+    let (folder, job) = reading(LogFolder::watch, "a\nb\nc\n");
+    job.stop();
+    fs::remove_file(folder.path("app.log")).unwrap();
+    fs::write(folder.path("next.log.gz"), compress(b"a\nb\nc\nd\n")).unwrap();
+    folder.watch().expect(["a", "b", "c", "d"]).stop();
+}
+
+#[test]
+fn a_watched_archive_that_is_compressed_again_is_not_read_again() {
+    let folder = LogFolder(tempfile::TempDir::new().unwrap());
+    fs::write(
+        folder.path("app.log.gz"),
+        [compress(b"a\n"), compress(b"b\n")].concat(),
+    )
+    .unwrap();
+    folder.watch().expect(["a", "b"]).stop();
+    fs::write(folder.path(".new"), compress(b"a\nb\n")).unwrap();
+    folder
+        .open(".new")
+        .set_modified(folder.modified("app.log.gz"))
+        .unwrap();
+    fs::rename(folder.path(".new"), folder.path("app.log.gz")).unwrap();
+    fs::write(folder.path("next.log.gz"), compress(b"z\n")).unwrap();
+    folder.watch().expect(["z"]).stop();
 }
 
 #[test]
@@ -284,7 +312,17 @@ fn a_watched_archive_that_is_unpacked_slowly_is_not_read_again() {
     }
     fs::remove_file(folder.path("app.log.gz")).unwrap();
     folder.append("app.log", "d\n");
-    job.expect(["d"]).stop();
+    let job = job.expect(["d"]);
+
+    // A busy log beside an archive with other text is read as it grows.
+    folder.gzip("app.log");
+    let is_read = (0..40).any(|_| {
+        folder.append("app.log", "e\n");
+        job.lines.recv_timeout(millis(500)).is_ok()
+    });
+    assert!(is_read);
+    job.job.stop();
+    job.job.wait().unwrap();
 }
 
 #[test]

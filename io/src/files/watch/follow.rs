@@ -20,7 +20,7 @@ use panewise_sdk::time::Timestamp;
 use super::content::ContentCache;
 use super::gaps::PendingGap;
 use super::names::{Listing, numbering};
-use super::old_dirs::OldDirs;
+use super::old_dirs::{OldDirs, Search};
 use super::rotation::{Before, LogPoll};
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
@@ -67,8 +67,7 @@ impl Snapshot {
         for (log, folders) in old_dirs {
             let mut files = listing.numbered_files(log);
             for folder in folders {
-                let name = log.file_name().unwrap_or_default();
-                files.extend(listing.numbered_files(&folder.join(name)));
+                files.extend(listing.numbered_files_in(folder, log));
             }
             if !folders.is_empty() {
                 // Two paths may lead to one folder.
@@ -136,7 +135,8 @@ impl Follower {
         if is_truncated || after.names() != snapshot.names() {
             return Ok(None);
         }
-        match poll_result.and_then(|poll_result| self.search_subfolders(poll_result)) {
+        let search = |result| self.search_subfolders(result, &old_dirs, &mut snapshot.listing);
+        match poll_result.and_then(search) {
             Ok(poll_result) => Ok(poll_result),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(unreadable(error)),
@@ -145,10 +145,23 @@ impl Follower {
 
     /// Looks in subfolders for the files that a poll has not found. Returns the poll's result, or
     /// `None` if a subfolder has one of those files.
-    fn search_subfolders(&mut self, poll_result: PollResult) -> io::Result<Option<PollResult>> {
+    fn search_subfolders(
+        &mut self,
+        mut poll_result: PollResult,
+        old_dirs: &BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+        listing: &mut Listing,
+    ) -> io::Result<Option<PollResult>> {
         let mut has_found_folder = false;
-        for seen in &poll_result.missing {
-            has_found_folder |= self.old_dirs.search(seen, &mut self.contents)?;
+        for (log, seen) in &poll_result.possibly_moved {
+            let known = &old_dirs[log];
+            match self
+                .old_dirs
+                .search(log, seen, known, listing, &mut self.contents)?
+            {
+                Search::Nothing => {}
+                Search::Found => has_found_folder = true,
+                Search::Doubt(doubt) => poll_result.losses.push(doubt),
+            }
         }
         Ok((!has_found_folder).then_some(poll_result))
     }

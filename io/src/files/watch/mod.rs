@@ -59,7 +59,7 @@ pub struct Watch<F, T> {
     are_whole: bool,
     /// Whether the job stops once the source has read what is new.
     stops_when_caught_up: bool,
-    /// The folder to which rotation moves a followed log, relative to the log's own folder.
+    /// The folder to which rotation moves a log, relative to the log's own folder.
     old_dir: Option<PathBuf>,
 }
 
@@ -102,7 +102,7 @@ impl<F, T> Watch<F, T> {
         }
     }
 
-    /// Names the folder to which rotation moves a [followed](Files::follow) log, as logrotate's
+    /// Names the folder to which rotation moves a log, as logrotate's
     /// `olddir` does. A relative path starts at the log's folder. The source finds a direct
     /// subfolder of the log's folder without this call.
     pub fn old_dir(self, folder: impl Into<PathBuf>) -> Self {
@@ -138,10 +138,6 @@ impl<T: Element, F: Decode<T>> Source for Watch<F, T> {
     }
 
     fn splits(&self, _: SplitRequest) -> Result<Vec<Vec<Seen>>> {
-        if self.old_dir.is_some() && !self.follows {
-            return Err(Error::failed("`old_dir` applies only to a followed log")
-                .help("read the log with `follow`, or leave out `old_dir`"));
-        }
         let path = &self.files.path;
         let folder = path
             .ancestors()
@@ -215,11 +211,11 @@ struct PollResult {
     possible_backups: Vec<String>,
     /// Messages for the person who operates the job.
     notices: Vec<String>,
-    /// The entries of the followed files that have just left their folder, and may have been
-    /// moved to a subfolder.
-    missing: Vec<Seen>,
+    /// The followed logs whose lines may have been rotated into a subfolder since the previous
+    /// poll, each with the entry of the file that had those lines.
+    possibly_moved: Vec<(PathBuf, Seen)>,
     /// The live files that must not be read yet.
-    paused_files: Vec<PathBuf>,
+    paused_files: HashSet<PathBuf>,
     /// Whether a rotation is under way, so that this result must be discarded.
     is_inconclusive: bool,
 }

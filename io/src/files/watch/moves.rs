@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use panewise_sdk::time::Timestamp;
 
+use super::content::head;
 use super::names::{Numbering, numbering, unnumbered_name, without_compression};
 use super::replacements::{Extent, has_read_text, is_distinctive};
 use super::seen::{FoundFile, Seen};
@@ -34,6 +35,8 @@ pub(super) struct Moves<'a, F, T> {
     pub(super) result: &'a mut PollResult,
     /// The indices of the entries whose files no longer start with what was read.
     pub(super) truncated: &'a BTreeSet<usize>,
+    /// For each file in a folder to which rotation may move a lost file, that lost file's path.
+    pub(super) logs_of_moved: &'a HashMap<PathBuf, PathBuf>,
 }
 
 impl<T, F: Decode<T>> Moves<'_, F, T> {
@@ -83,6 +86,14 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             candidates.extend(lost_by_time.get(&key).into_iter().flatten());
             let same_name = lost_by_path.get(&unnumbered_path(&file.path));
             candidates.extend(same_name.into_iter().flatten());
+            if let Some(log) = self.logs_of_moved.get(&file.path) {
+                candidates.extend(
+                    lost_by_path
+                        .get(&unnumbered_path(log))
+                        .into_iter()
+                        .flatten(),
+                );
+            }
             if file.is_compressed() {
                 let same_folder = uncompressed_by_folder.get(folder_of(&file.path));
                 let lost = same_folder.into_iter().flatten();
@@ -105,7 +116,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         }
 
         unread.retain(|(index, file)| file.is_live && !superseded.contains(index));
-        self.check_twins(&unread);
+        self.check_twins(&unread)?;
         let mut entries_by_path: HashMap<_, Vec<usize>> = HashMap::new();
         for (index, entry) in self.result.entries.iter().enumerate() {
             let path = entry.seen.piece.path.clone();
@@ -123,9 +134,9 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
     }
 
     /// Holds back each `unread` file that is being compressed or unpacked from a file beside it,
-    /// since the tool removes that file when it is done. If both files stay, both are input, and
-    /// the job says so.
-    fn check_twins(&mut self, unread: &[(usize, FoundFile)]) {
+    /// until the unread file stops changing, since the tool then removes the other file. If both
+    /// files stay, both are input, and the job says so.
+    fn check_twins(&mut self, unread: &[(usize, FoundFile)]) -> io::Result<()> {
         let mut present: HashMap<PathBuf, Vec<usize>> = HashMap::new();
         for (index, entry) in self.result.entries.iter().enumerate() {
             if let Some(file) = entry.found.as_ref().filter(|file| file.is_live) {
@@ -136,23 +147,35 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         for (index, file) in unread {
             let entries = &mut self.result.entries;
             let namesakes = present.get(&without_compression(&file.path));
-            let is_source = |&&other: &&usize| {
-                other != *index && (file.is_compressed() || entries[other].seen.size > 0)
-            };
-            let Some(&twin) = namesakes.into_iter().flatten().find(is_source) else {
+            let other = namesakes
+                .into_iter()
+                .flatten()
+                .find(|&other| other != index);
+            let Some(Tracked {
+                seen,
+                found: Some(twin),
+            }) = other.map(|&other| &entries[other])
+            else {
                 continue;
             };
+            // A file that is being unpacked never outgrows the text of its archive.
+            let may_be_copy = file.is_compressed() || file.size <= seen.read_end().offset;
+            if !may_be_copy || !head(twin)?.starts_with(&head(file)?) {
+                continue;
+            }
+            let twin_name = seen.piece.name();
             if self.now < entries[*index].seen.observe(Some(file), self.now) + SETTLE_TIME {
-                self.result.paused_files.push(file.path.clone());
+                self.result.paused_files.insert(file.path.clone());
             } else {
                 self.result.notices.push(format!(
                     "{} and {} both match the pattern, so both are read; if one is a copy of the \
                      other, narrow the pattern",
                     file.path.display(),
-                    entries[twin].seen.piece.name(),
+                    twin_name,
                 ));
             }
         }
+        Ok(())
     }
 
     /// Returns the index of the entry among `alike` whose text has moved to `file`.
@@ -226,7 +249,9 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         let has_same_time = file.modified == lost.modified && is_precise(lost.modified);
         let is_whole_text = || has_read_text(file, lost, self.files, Extent::Whole);
         let is_repacked = without_compression(&lost.piece.path) == without_compression(&file.path);
-        if lost.is_retired() || lost.piece.path.parent() != file.path.parent() {
+        let is_nearby = lost.piece.path.parent() == file.path.parent()
+            || self.logs_of_moved.contains_key(&file.path);
+        if lost.is_retired() || !is_nearby {
             // `tar` restores a file with its time rounded down to the second.
             let second = |time: Timestamp| time.as_micros().div_euclid(MICROS_PER_SECOND);
             let is_restored = is_repacked
@@ -240,6 +265,13 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             return Ok(is_repacked || has_same_time);
         }
         let log = unnumbered_path(&lost.piece.path);
+        if !is_repacked
+            && numbering(&log, &file.path).is_none()
+            && unnumbered_name(&file.path) != unnumbered_name(&log)
+        {
+            // Under an unrelated name, the same lines may be a new delivery.
+            return Ok(has_same_time);
+        }
         let is_rotation = numbering(&log, &file.path) == Some(Numbering::Certain)
             && (self.truncated.contains(&index) || !file.is_live);
         Ok(has_same_time
@@ -279,7 +311,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
                 let copy = &mut self.result.entries[index].seen;
                 copy.copy_of = Some(identity);
                 if self.now < copy.observe(Some(file), self.now) + SETTLE_TIME {
-                    self.result.paused_files.push(file.path.clone());
+                    self.result.paused_files.insert(file.path.clone());
                 }
             }
         } else if self.truncated.contains(&original) && (file.size < size || file.is_compressed()) {

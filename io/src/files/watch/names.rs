@@ -187,6 +187,7 @@ pub(super) fn may_be_output(found: &FoundFile) -> bool {
 #[derive(Default)]
 pub(super) struct Listing {
     names_by_folder: HashMap<PathBuf, BTreeSet<String>>,
+    subfolders_by_folder: HashMap<PathBuf, Vec<PathBuf>>,
 }
 
 impl Listing {
@@ -200,6 +201,28 @@ impl Listing {
             .filter(|path| numbering(log, path).is_some())
             .filter_map(regular_file)
             .collect()
+    }
+
+    /// Returns the files in another folder that have a numbered name of `log`.
+    pub(super) fn numbered_files_in(&mut self, folder: &Path, log: &Path) -> Vec<FoundFile> {
+        self.numbered_files(&folder.join(file_name(log)))
+    }
+
+    /// Returns the subfolders of a log's folder to which rotation may move the log. A subfolder
+    /// that has a log of the same name keeps that log's rotated files, and is left out.
+    pub(super) fn subfolders(&mut self, log: &Path) -> Vec<PathBuf> {
+        let list = || {
+            let entries = folder_of(log).read_dir().into_iter().flatten().flatten();
+            let not_files =
+                entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_file()));
+            let paths = not_files.map(|entry| log.with_file_name(entry.file_name()));
+            paths.filter(|path| path.is_dir()).collect()
+        };
+        let cached = self.subfolders_by_folder.entry(folder_of(log).into());
+        let mut folders = cached.or_insert_with(list).clone();
+        let name = file_name(log);
+        folders.retain(|folder| !self.names(&folder.join(&name)).contains(&name));
+        folders
     }
 
     /// Returns the files in the folder of `log` that do not have a numbered name.

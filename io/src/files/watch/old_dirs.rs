@@ -5,8 +5,8 @@
 //! `app.log.1`. An *entry* (`Seen`) is what the source stores about one file.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::content::ContentCache;
 use super::names::Listing;
@@ -37,32 +37,53 @@ impl OldDirs {
         folders
     }
 
-    /// Looks for an entry's missing file in the subfolders of its log's folder. Returns whether
-    /// that has revealed another old directory. A subfolder that has a log of the same name keeps
-    /// that log's rotated files, and is passed over.
-    pub(super) fn search(&mut self, seen: &Seen, contents: &mut ContentCache) -> io::Result<bool> {
-        let Some(log) = &seen.log else {
-            return Ok(false);
-        };
-        let name = log.file_name().unwrap_or_default();
-        let mut listing = Listing::default();
-        for child in folder_of(log).read_dir().into_iter().flatten().flatten() {
-            let folder = log.with_file_name(child.file_name());
-            let namesake = folder.join(name);
-            if !folder.is_dir() || namesake.exists() {
-                continue;
-            }
-            for file in listing.numbered_files(&namesake) {
+    /// Looks in the subfolders of a log's folder for the file that an entry's lines have been
+    /// rotated to. `known` has the log's known old directories. If the entry's file was empty, only its identity can prove a match.
+    pub(super) fn search(
+        &mut self,
+        log: &Path,
+        seen: &Seen,
+        known: &BTreeSet<PathBuf>,
+        listing: &mut Listing,
+        contents: &mut ContentCache,
+    ) -> io::Result<Search> {
+        let mut result = Search::Nothing;
+        let known_paths: Vec<_> = known.iter().flat_map(fs::canonicalize).collect();
+        for folder in listing.subfolders(log) {
+            for file in listing.numbered_files_in(&folder, log) {
+                if fs::canonicalize(&folder).is_ok_and(|path| known_paths.contains(&path)) {
+                    break;
+                }
                 // An archive that is still being written may turn out to have the entry's text.
-                let is_rotated_file = file.identity == seen.identity
-                    || (is_written_since(&file, seen.date())
-                        && (contents.starts_with(&file, known_text(seen))?
-                            || contents.is_unfinished_archive(&file)?));
-                if is_rotated_file {
-                    return Ok(self.found.entry(log.clone()).or_default().insert(folder));
+                let has_text = seen.size > 0
+                    && is_written_since(&file, seen.date())
+                    && (contents.starts_with(&file, known_text(seen))?
+                        || contents.is_unfinished_archive(&file)?);
+                if has_text || file.identity == seen.identity {
+                    self.found.entry(log.into()).or_default().insert(folder);
+                    return Ok(Search::Found);
+                }
+                if seen.size == 0
+                    && file.modified > seen.date()
+                    && contents.text_size(&file)? != Some(0)
+                {
+                    result = Search::Doubt(format!(
+                        "it cannot be told whether {} has been rotated out of {} (to have it \
+                         read, name its folder with `old_dir`)",
+                        file.path.display(),
+                        log.display(),
+                    ));
                 }
             }
         }
-        Ok(false)
+        Ok(result)
     }
+}
+
+/// The result of a search for a further old directory.
+pub(super) enum Search {
+    Nothing,
+    Found,
+    /// The description of a file that may or may not have been rotated out of the log.
+    Doubt(String),
 }

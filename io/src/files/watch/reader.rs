@@ -9,6 +9,7 @@
 //! ends of a file's bytes.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use panewise_sdk::source::{Chunk, Read, Reader, Source};
@@ -42,6 +43,8 @@ pub(super) struct Watcher<F, T> {
     follower: Option<Follower>,
     /// Whether each file is complete when it appears.
     are_whole: bool,
+    /// The folder to which the user says that rotation moves a log.
+    old_dir: Option<PathBuf>,
     /// The state of a single run that reads only what is new, or `None` if polling never ends.
     catch_up: Option<CatchUp>,
     entries: Vec<Seen>,
@@ -69,11 +72,12 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     pub(super) fn new(source: Watch<F, T>, entries: Vec<Seen>) -> Self {
         let mut follower = Follower::default();
         follower.selection = source.files.selection.clone();
-        follower.old_dirs.stated = source.old_dir;
+        follower.old_dirs.stated = source.old_dir.clone();
         Self {
             files: source.files,
             follower: source.follows.then_some(follower),
             are_whole: source.are_whole,
+            old_dir: source.old_dir,
             catch_up: source.stops_when_caught_up.then(CatchUp::default),
             entries,
             queue: VecDeque::new(),
@@ -143,6 +147,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
                 let poll = WatchPoll {
                     files: &self.files,
                     are_whole: self.are_whole,
+                    old_dir: self.old_dir.as_deref(),
                     allows_duplicates: chunk.attempt().allows_duplicates,
                     // A single run is too short for the usual timeout, and would never report a loss.
                     missing_file_timeout: match self.catch_up {
@@ -296,9 +301,9 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         let seen = &mut self.entries[file.index];
         let found = &file.found;
         let sample = found.sample(found.size);
-        let reader = self
-            .files
-            .open(seen.piece.up_to(found.size, file.is_complete));
+        let mut piece = seen.piece.up_to(found.size, file.is_complete);
+        piece.is_log = self.follower.is_some();
+        let reader = self.files.open(piece);
         let sample = sample.map_err(|error| unreadable_at(&seen.piece.path, error))?;
         if sample.is_none() || !has_same_start(seen, found) {
             // The next poll finds out what has happened. Later files wait, to keep lines in order.

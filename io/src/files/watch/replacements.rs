@@ -25,7 +25,8 @@ const ONLY_NEW: &str = "to avoid repeated lines, deliver only the new lines in e
 pub(super) fn rewritten(path: &Path) -> String {
     format!(
         "{} no longer starts with the text that was read, so it is read from its start as a new \
-         file; {ONLY_NEW}",
+         file; if it was edited, its other lines are repeated, and if rotation has moved it to \
+         another folder, name that folder with `old_dir`",
         path.display()
     )
 }
@@ -65,7 +66,9 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             continue;
         };
         let unreadable = |error| unreadable_at(&file.path, error);
-        if !has_same_samples(file, own).map_err(unreadable)?
+        // Two archives of one text may have different bytes.
+        let is_archive = file.is_compressed() && seen.read_end().offset > 0;
+        if !(is_archive || has_same_samples(file, own).map_err(unreadable)?)
             || !has_read_text(file, seen, files, Extent::Start)
         {
             if seen.read_end().offset > 0 {
@@ -73,7 +76,7 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             }
             continue;
         }
-        let is_unchanged = file.size == seen.size && file.modified == seen.modified;
+        let is_unchanged = file.modified == seen.modified && (is_archive || file.size == seen.size);
         let name = file.path.display();
         if !is_unchanged && (are_whole || file.is_compressed()) {
             chunk.say(format!(
@@ -94,7 +97,9 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             "{name} has been replaced with a copy of itself, and is read on from where it was"
         ));
         seen.move_to(file);
-        if file.size == seen.size {
+        if is_archive {
+            seen.forget_bytes();
+        } else if file.size == seen.size {
             // Later polls then need not sample the file to see that it is unchanged.
             seen.modified = file.modified;
         }

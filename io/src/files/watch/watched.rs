@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use panewise_sdk::Result;
@@ -20,8 +20,8 @@ use super::replacements::rewritten;
 use super::rotation::is_written_since;
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
-use crate::files::Files;
 use crate::files::format::Decode;
+use crate::files::{Files, folder_of};
 
 /// How many retired entries are kept.
 const MAX_RETIRED: usize = 1000;
@@ -31,6 +31,8 @@ pub(super) struct WatchPoll<'a, F, T> {
     pub(super) files: &'a Files<F, T>,
     /// Whether each file is complete when it appears.
     pub(super) are_whole: bool,
+    /// The folder to which the user says that rotation moves a log.
+    pub(super) old_dir: Option<&'a Path>,
     /// Whether the user accepts that a file which may repeat lines is read.
     pub(super) allows_duplicates: bool,
     /// How long a file must be missing before its entry is retired.
@@ -70,7 +72,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                 }
             }
             if found.is_none() && !seen.is_retired() {
-                found = rotated.find(&seen)?;
+                found = rotated.find(&seen, self.old_dir)?;
                 found = found.filter(|file| known.insert(file.identity));
             }
             if let Some(file) = &found {
@@ -80,10 +82,10 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
         new_files.sort_by(|left, right| left.path.cmp(&right.path));
-        let rotated = rotated.possible_copies.into_values();
-        let rotated = rotated.filter(|file| known.insert(file.identity));
+        let copies = rotated.possible_copies.into_values();
+        let copies = copies.filter(|file| known.insert(file.identity));
         let first_new = result.entries.len();
-        for file in new_files.into_iter().chain(rotated) {
+        for file in new_files.into_iter().chain(copies) {
             result.entries.push(Tracked {
                 seen: Seen::new(&file),
                 found: Some(file),
@@ -97,6 +99,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             now: self.now,
             result: &mut result,
             truncated: &truncated,
+            logs_of_moved: &rotated.logs_of_moved,
         };
         let superseded = moves.follow()?;
         for (index, mut entry) in std::mem::take(&mut result.entries).into_iter().enumerate() {
@@ -152,11 +155,14 @@ struct RotatedFiles {
     by_log: HashMap<PathBuf, Vec<FoundFile>>,
     /// The files that are recent enough to have the text of a missing file.
     possible_copies: BTreeMap<PathBuf, FoundFile>,
+    /// For each file in another folder, the path that it is named after.
+    logs_of_moved: HashMap<PathBuf, PathBuf>,
 }
 
 impl RotatedFiles {
     /// Returns an entry's own file if it has been renamed. Otherwise notes its possible copies.
-    fn find(&mut self, seen: &Seen) -> io::Result<Option<FoundFile>> {
+    /// The search covers the file's folder, its subfolders, and `old_dir`.
+    fn find(&mut self, seen: &Seen, old_dir: Option<&Path>) -> io::Result<Option<FoundFile>> {
         let is_own = |file: &FoundFile| file.identity == seen.identity;
         if seen.log.is_some()
             && let Some(file) = regular_file(seen.piece.path.clone()).filter(is_own)
@@ -165,7 +171,18 @@ impl RotatedFiles {
         }
         let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
         let files = self.by_log.entry(log.clone());
-        let files = files.or_insert_with(|| self.listing.numbered_files(log));
+        let files = files.or_insert_with(|| {
+            let mut files = self.listing.numbered_files(log);
+            let mut folders = self.listing.subfolders(log);
+            folders.extend(old_dir.map(|folder| folder_of(log).join(folder)));
+            for folder in folders {
+                for file in self.listing.numbered_files_in(&folder, log) {
+                    self.logs_of_moved.insert(file.path.clone(), log.clone());
+                    files.push(file);
+                }
+            }
+            files
+        });
         if let Some(file) = files.iter().find(|file| is_own(file)) {
             return Ok(seen.is_start_of(file)?.then(|| file.clone()));
         }

@@ -280,6 +280,8 @@ impl Fitter<'_> {
         let nanos = match value {
             Scalar::Number(_) => return self.digits(value, 0),
             Scalar::TimeOfDay(nanos) => nanos,
+            // The end of the day is a valid time in SQL, but `chrono` cannot hold it.
+            Scalar::Text("24:00:00") => NANOS_PER_DAY,
             Scalar::Text(text) => {
                 let time: NaiveTime = text.parse().map_err(|_| "is not a time such as 14:30:00")?;
                 i128::from(time.num_seconds_from_midnight()) * NANOS_PER_SECOND

@@ -40,7 +40,7 @@ struct CsvInput {
     #[serde(default)]
     mode: ReadMode,
     max_record_bytes: Option<usize>,
-    /// The folder to which rotation moves a followed log.
+    /// The folder to which rotation moves a log.
     old_dir: Option<String>,
     separator: Option<Separator>,
     /// The number of lines before the header.

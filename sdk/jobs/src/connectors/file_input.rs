@@ -54,7 +54,7 @@ pub(super) struct LineInputOptions {
     #[serde(default)]
     pub(super) mode: ReadMode,
     pub(super) max_record_bytes: Option<usize>,
-    /// The folder to which rotation moves a followed log.
+    /// The folder to which rotation moves a log.
     pub(super) old_dir: Option<String>,
 }
 
@@ -139,24 +139,26 @@ where
     if input.lookup != FieldLookup::Skip {
         input.pruning.find_own_fields(|| own_columns(&files));
     }
-    if old_dir.is_some() && !matches!(mode, ReadMode::Follow | ReadMode::NewLines) {
-        return Err(invalid_job("`old_dir` applies only to a followed log")
-            .help("give `mode: follow` or `mode: new_lines`, or leave out `old_dir`"));
-    }
-    let follow = |files: Files<F, TableRow>| match old_dir {
-        Some(folder) => files.follow().old_dir(folder),
-        None => files.follow(),
+    let mut watch = match mode {
+        ReadMode::Batch | ReadMode::Stream if old_dir.is_some() => {
+            return Err(invalid_job(
+                "`old_dir` applies only to files that are followed or watched",
+            )
+            .help("give a `mode` such as `follow`, or leave out `old_dir`"));
+        }
+        ReadMode::Batch => return input.read_table(files),
+        ReadMode::Stream => return input.read_table(files.unbounded()),
+        ReadMode::Watch => files.watch(),
+        ReadMode::WatchWholeFiles => files.watch().whole_files(),
+        ReadMode::Follow => files.follow(),
+        ReadMode::NewLines => files.follow().until_caught_up(),
+        ReadMode::NewFiles => files.watch().until_caught_up(),
+        ReadMode::NewWholeFiles => files.watch().whole_files().until_caught_up(),
     };
-    match mode {
-        ReadMode::Batch => input.read_table(files),
-        ReadMode::Stream => input.read_table(files.unbounded()),
-        ReadMode::Watch => input.read_table(files.watch()),
-        ReadMode::WatchWholeFiles => input.read_table(files.watch().whole_files()),
-        ReadMode::Follow => input.read_table(follow(files)),
-        ReadMode::NewLines => input.read_table(follow(files).until_caught_up()),
-        ReadMode::NewFiles => input.read_table(files.watch().until_caught_up()),
-        ReadMode::NewWholeFiles => input.read_table(files.watch().whole_files().until_caught_up()),
+    if let Some(folder) = old_dir {
+        watch = watch.old_dir(folder);
     }
+    input.read_table(watch)
 }
 
 /// Completes the batch of a block with the file and line of each row, and with the fields of the

@@ -167,6 +167,15 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         _ if a.is_empty() || b.is_empty() => Ok(a.is_empty() && b.is_empty()),
         (Text(a_text, _, _), Text(b_text, _, _)) if a_text == b_text => Ok(true),
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
+        // A literal stands for a value of the other operand's type.
+        (Text(a, _, TextType::Uuid), Text(b, ..)) | (Text(b, ..), Text(a, _, TextType::Uuid))
+            if hint == TextHint::Implicit =>
+        {
+            Ok(a.eq_ignore_ascii_case(b))
+        }
+        (Text(..), Text(..)) if hint == TextHint::Implicit && has_time_of_day(a, b) => {
+            Ok(a.time_of_day()? == b.time_of_day()?)
+        }
         // Different texts can still be the same number or time, as `1.5` and `1.50` are.
         // `spelled_number` and `spelled_time` parse text, but give `None` for a likely identifier
         // such as `007`.
@@ -200,6 +209,13 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         }
         _ => Ok(order_quantities(a, b)? == Some(Ordering::Equal)),
     }
+}
+
+/// Returns whether an input declares either value to be a time of day.
+fn has_time_of_day(a: &Value, b: &Value) -> bool {
+    [a, b]
+        .iter()
+        .any(|value| matches!(value, Text(_, _, TextType::TimeOfDay)))
 }
 
 /// Compares two lists item by item. An error in any pair of items fails the comparison, even after
@@ -260,6 +276,7 @@ fn compare(
     let order = match (a, b, hint) {
         _ if a.is_empty() || b.is_empty() => None,
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
+        _ if has_time_of_day(a, b) => Some(a.time_of_day()?.cmp(&b.time_of_day()?)),
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Implicit)
             if quantity_to_compare(a, b).is_err() && quantity_to_compare(b, a).is_err() =>
         {

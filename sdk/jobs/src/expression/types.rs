@@ -87,7 +87,10 @@ fn type_of_operator(
         }),
         Operator::Divide => {
             let operand = |node| type_of(node, fields).unwrap_or(typed(DataType::Null));
-            Some(Double::computed_from(&operand(a), &operand(b)))
+            Some(match Double::computed_from(&operand(a), &operand(b)) {
+                Double::FromDeclared => Double::FromDeclared.field(),
+                _ => Double::Quotient.field(),
+            })
         }
         Operator::Index => {
             let name = match b {

@@ -6,7 +6,7 @@
 //! | Floats | A float. A narrow float keeps its shortest digits, so 0.1 stays 0.1 |
 //! | A timestamp with a zone | A time, or text if it has nanoseconds |
 //! | A timestamp without a zone, a date, a time of day, a UUID, bytes | Text of that type |
-//! | A Parquet interval | ISO 8601 text |
+//! | A Parquet interval | A duration, or text if it has months |
 //! | A list, a struct, a map | A list or a map. A map's keys become text |
 //! | JSON | The value that the JSON spells |
 //!
@@ -35,13 +35,13 @@ use panewise::time::{Timestamp, Zone};
 use rust_decimal::Decimal;
 
 use super::column::{Column, parse_json};
+use super::intervals;
 use super::numbers::{Number, Numbers};
 use crate::value::Value;
 use crate::value::row::Row;
 
 pub(super) const UUID_EXTENSION: &str = "arrow.uuid";
-const JSON_EXTENSION: &str = "arrow.json";
-const INTERVAL_EXTENSION: &str = "parquet.interval";
+pub(super) const JSON_EXTENSION: &str = "arrow.json";
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const SECONDS_PER_DAY: i64 = 86_400;
 
@@ -215,16 +215,6 @@ fn bytes(bytes: &[u8], field: &Field) -> Value {
     )
 }
 
-/// Returns a Parquet interval as text, such as `P14M3DT90.5S`. Its bytes are three counts.
-fn interval(bytes: &[u8]) -> Value {
-    let &[months, days, millis] = bytes.as_chunks().0 else {
-        return Value::Null;
-    };
-    let [months, days, millis] = [months, days, millis].map(u32::from_le_bytes);
-    let seconds = Decimal::new(millis.into(), 3).normalize();
-    format_compact!("P{months}M{days}DT{seconds}S").into()
-}
-
 /// Returns text as a value. Text in a JSON column is parsed, if it is valid.
 fn text(text: &str, field: &Field) -> Value {
     if field.extension_type_name() == Some(JSON_EXTENSION) && crate::json::parse(text).is_some() {
@@ -285,8 +275,8 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
         DataType::Binary => bytes(array.as_binary::<i32>().value(row), field),
         DataType::LargeBinary => bytes(array.as_binary::<i64>().value(row), field),
         DataType::BinaryView => bytes(array.as_binary_view().value(row), field),
-        DataType::FixedSizeBinary(_) if field.extension_type_name() == Some(INTERVAL_EXTENSION) => {
-            interval(array.as_fixed_size_binary().value(row))
+        DataType::FixedSizeBinary(_) if intervals::is_interval(field) => {
+            intervals::from_bytes(array.as_fixed_size_binary().value(row))
         }
         DataType::FixedSizeBinary(_) => bytes(array.as_fixed_size_binary().value(row), field),
         DataType::Timestamp(unit, zone) => timestamp(count_at(array, row), *unit, zone.is_some()),

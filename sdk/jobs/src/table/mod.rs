@@ -8,7 +8,10 @@
 
 pub(crate) mod column;
 pub(crate) mod convert;
+#[cfg(feature = "parquet")]
+mod expected;
 pub(crate) mod from_arrow;
+pub(crate) mod intervals;
 #[cfg(feature = "parquet")]
 mod kinds;
 pub(crate) mod numbers;

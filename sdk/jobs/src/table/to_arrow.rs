@@ -29,15 +29,13 @@ use panewise::time::Zone;
 use panewise::{Error, Result};
 
 use super::convert::nulls_unless;
+use super::expected::{all, exact_float, to_expected};
 use super::from_arrow::UUID_EXTENSION;
 use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
 use crate::field_types::{DECIMAL_DIGITS, Double, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
-
-/// The least magnitude from which a double cannot hold every whole number.
-const MAX_EXACT_WHOLE: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
 /// The output that rows are converted for.
 #[derive(Default)]
@@ -95,50 +93,11 @@ impl Converted {
     }
 }
 
-/// Converts each value that is not null. Returns `None` as soon as `convert` does.
-fn all<'a, T>(
-    values: &[&'a Value],
-    convert: impl Fn(&'a Value) -> Option<T>,
-) -> Option<Vec<Option<T>>> {
-    let converted = values.iter().map(|value| match value {
-        Value::Null => Some(None),
-        _ => convert(value).map(Some),
-    });
-    converted.collect()
-}
-
 fn as_row(value: &Value) -> Option<&Row> {
     match value {
         Value::Map(row) => Some(row),
         _ => None,
     }
-}
-
-/// Returns the float that a number is, or that prints as that number.
-fn exact_float(value: &Value) -> Option<f64> {
-    match value {
-        Value::Float(bits) => Some(f64::from_bits(*bits)),
-        Value::Number(number) => value
-            .float()
-            .ok()
-            .filter(|&float| Value::from(float).number() == Ok(*number)),
-        _ => None,
-    }
-}
-
-/// Returns the float that is nearest to a number.
-fn nearest_float(value: &Value) -> Option<f64> {
-    match value {
-        Value::Float(bits) => Some(f64::from_bits(*bits)),
-        Value::Number(_) | Value::Text(_, _, TextType::Number) => value.float().ok(),
-        _ => None,
-    }
-}
-
-/// Returns the float that is nearest to a number, unless that could change its whole part.
-fn float_with_rounded_fraction(value: &Value) -> Option<f64> {
-    let nearest = nearest_float(value).filter(|float| float.abs() < MAX_EXACT_WHOLE);
-    nearest.or_else(|| exact_float(value))
 }
 
 /// Returns the number of digits after the point in a number's text.
@@ -164,19 +123,6 @@ impl ArrowTarget {
                 .reinterpret_cast::<TimestampMicrosecondType>()
                 .with_timezone(zone),
         )
-    }
-
-    /// Converts numbers to doubles, if the `expected` type calls for that and allows any rounding
-    /// that is needed.
-    fn doubles(&self, values: &[&Value], expected: &Field) -> Option<Float64Array> {
-        let convert = match Double::of(expected)? {
-            _ if self.has_schema => return None,
-            Double::FromDeclared => nearest_float,
-            Double::Computed if self.has_fixed_types => float_with_rounded_fraction,
-            Double::Declared => exact_float,
-            Double::Inferred | Double::Computed => return None,
-        };
-        all(values, convert).map(Float64Array::from)
     }
 
     /// Converts numbers to integers, floats or decimals. Returns `None` if any value is neither a
@@ -361,13 +307,24 @@ impl ArrowTarget {
     }
 
     /// Converts values. Returns `None` if no one type holds all of them. The `expected` type decides
-    /// what the values cannot: a map or a struct, and a double or a decimal.
+    /// what the values cannot: for example, a map or a struct, and a double or a decimal.
     fn values(
         &self,
         name: &str,
         values: &[&Value],
         expected: Option<FieldRef>,
     ) -> Option<Converted> {
+        // The user's schema decides the type, and gets the values with all of their digits.
+        if let Some(expected) = expected.as_ref().filter(|_| !self.has_schema)
+            && let Some(array) = to_expected(values, expected, self.has_fixed_types)
+        {
+            let field = Field::clone(expected).with_name(name).with_nullable(true);
+            return Some(Converted {
+                array,
+                wanted: field.clone(),
+                field,
+            });
+        }
         match values.iter().copied().find(|value| **value != Value::Null) {
             None | Some(Value::Null) => Some(Converted::new(name, NullArray::new(values.len()))),
             Some(Value::Bool(_)) => {
@@ -381,10 +338,7 @@ impl ArrowTarget {
                 Some(Converted::new(name, BooleanArray::from(booleans)))
             }
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
-                match expected.and_then(|field| self.doubles(values, &field)) {
-                    Some(doubles) => Some(Converted::new(name, doubles)),
-                    None => self.numbers(name, values),
-                }
+                self.numbers(name, values)
             }
             Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
             Some(Value::Time(_, zone)) => {

@@ -6,6 +6,7 @@
 
 use std::cmp::Ordering;
 
+use chrono::{NaiveTime, TimeDelta};
 use compact_str::ToCompactString;
 use rust_decimal::Decimal;
 
@@ -142,6 +143,21 @@ impl Value {
             Ok(time) => Ok(Self::Time(time, zone)),
             Err(time_error) if self.looks_like_date() => Err(time_error),
             Err(_) => Err(number_error),
+        }
+    }
+
+    /// Reads text such as `9:30` or `09:30:00.5` as the time since midnight.
+    pub(crate) fn time_of_day(&self) -> Result<TimeDelta, String> {
+        let text = self.text();
+        if matches!(&*text, "24:00" | "24:00:00") {
+            return Ok(TimeDelta::days(1));
+        }
+        match text.parse::<NaiveTime>() {
+            Ok(time) => Ok(time - NaiveTime::MIN),
+            Err(_) => Err(format!(
+                "{} is not a time of day, such as 14:30:00",
+                self.quoted()
+            )),
         }
     }
 

@@ -497,15 +497,62 @@ fn what_is_computed_from_a_double_column_is_a_double() {
 }
 
 #[test]
-fn an_interval_keeps_its_type_or_becomes_text() {
-    let folder =
-        parquet_of("SELECT INTERVAL '14 months 3 days 90.5 seconds' AS span, [span] AS spans");
+fn values_keep_their_types_through_explode() {
+    let folder = parquet_of(
+        r#"SELECT 'a' AS k, [1] AS l, 1073741824::FLOAT AS f, '{"a":1}'::JSON AS j, NULL::DATE AS d,
+           TIME '24:00:00' AS t, INTERVAL '14 months 3 days 90.5 seconds' AS long, INTERVAL '2 days 3 hours' AS short"#,
+    );
+    let columns =
+        "f::BIGINT, typeof(f), j, typeof(j), typeof(d), t::VARCHAR, long::VARCHAR, short::VARCHAR";
+    for steps in [&[READ][..], &[READ, "explode: {v: l}"]] {
+        assert_eq!(
+            run(&folder, steps, &format!("SELECT {columns} FROM t")).unwrap(),
+            r#"1073741824 | FLOAT | {"a":1} | JSON | DATE | 24:00:00 | 1 year 2 months 3 days 00:01:30.5 | 2 days 03:00:00"#
+        );
+    }
+    let steps = [
+        READ,
+        "combine: {by: [k, long], fields: {most: {max: short}}}",
+    ];
     assert_eq!(
-        types_and_rows(&folder, &[READ, "compute: {text: string(span)}"]),
-        [
-            "INTERVAL | INTERVAL[] | VARCHAR",
-            "1 year 2 months 3 days 00:01:30.5 | ['1 year 2 months 3 days 00:01:30.5'] | P14M3DT90.5S"
-        ]
+        partitioned(&folder, &steps).unwrap()[0],
+        "INTERVAL | INTERVAL | VARCHAR"
+    );
+}
+
+#[test]
+fn a_literal_is_compared_as_a_time_of_day_a_uuid_or_a_duration() {
+    let folder = parquet_of(
+        "SELECT TIME '09:30:00' AS t, 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'::UUID AS id, INTERVAL 1 DAY AS span",
+    );
+    for filter in [
+        r#"t == "9:30""#,
+        r#"t > "9:00:00" && t < "09:30:00.5" && t <= "09:30""#,
+        r#"id == "A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11""#,
+        r#"span == duration("24h")"#,
+    ] {
+        let steps = [READ, &format!("filter: '{filter}'")];
+        assert_eq!(
+            run(&folder, &steps, "SELECT count(*) FROM t").unwrap(),
+            "1",
+            "{filter}"
+        );
+    }
+}
+
+#[test]
+fn quotients_of_any_size_are_doubles_and_a_stored_decimal_is_never_rounded() {
+    let folder = parquet_of(
+        "SELECT 'a' AS k, unnest([1, 30000000000]) AS n, 0.12345678901234567891 AS exact",
+    );
+    assert_eq!(
+        types_and_rows(&folder, &[READ, "select: {q: n / 3}"]),
+        ["DOUBLE", "0.3333333333333333", "10000000000.0"]
+    );
+    let steps = [READ, r#"select: {k, v: "n == 1 ? exact : n / 2"}"#];
+    assert_contains(
+        partitioned(&folder, &steps).unwrap_err(),
+        "would be rounded",
     );
 }
 

@@ -257,7 +257,9 @@ impl LogPoll<'_> {
             }
             if self.entries[index].seen.is_live {
                 let seen = self.entries[index].seen.clone();
-                self.poll_result.missing.push(seen);
+                self.poll_result
+                    .possibly_moved
+                    .push((self.log.into(), seen));
             }
             self.claim(index, held);
         }

@@ -38,7 +38,7 @@ impl LogPoll<'_> {
         let may_hide_truncation = copy.size > 0
             && self.is_rotated_name(&copy)
             && is_written_since(&copy, live.date())
-            && self.contents.text_size(&copy)? >= Some(live.size)
+            && self.contents.text_size(&copy)? >= Some(live.size.max(1))
             && self.contents.starts_with_file(live_file, &copy)?;
         if !may_hide_truncation {
             return Ok(());
@@ -56,7 +56,7 @@ impl LogPoll<'_> {
         }
         let seen = &mut self.entries[index].seen;
         if self.now < seen.observe(Some(&copy), self.now) + SETTLE_TIME {
-            self.poll_result.paused_files.push(self.log.into());
+            self.poll_result.paused_files.insert(self.log.into());
             return Ok(());
         }
         seen.role = Role::Ignored;

@@ -113,7 +113,15 @@ impl LogPoll<'_> {
             ));
         } else if had_lines {
             self.poll_result.notices.push(format!(
-                "{name} has been emptied, and is read from its start"
+                "{name} has been emptied, and is read from its start; no copy of it has been found, so \
+                 if rotation copies it to another folder, name that folder with `old_dir`, or its \
+                 last lines are lost"
+            ));
+        } else if seen.is_live && !seen.has_been_found() {
+            self.poll_result.notices.push(format!(
+                "{name} was empty at the last checkpoint, and has been removed or moved since; if \
+                 rotation moves it to another folder, name that folder with `old_dir`, or its \
+                 lines are lost"
             ));
         }
     }

@@ -234,11 +234,18 @@ impl LogPoll<'_> {
         for mut entry in std::mem::take(&mut self.entries) {
             let seen = &mut entry.seen;
             seen.log = Some(self.log.into());
+            // A log that was empty may have been written, copied and truncated without a trace.
+            let is_written = |file: &FoundFile| file.is_live && file.modified > seen.modified;
+            if seen.size == 0 && entry.found.as_ref().is_some_and(is_written) {
+                let moved = (self.log.into(), seen.clone());
+                self.poll_result.possibly_moved.push(moved);
+            }
             match &entry.found {
                 None if !seen.role.is_input() => continue,
                 None => {
                     if seen.is_live || seen.has_unread() {
-                        self.poll_result.missing.push(seen.clone());
+                        let moved = (self.log.into(), seen.clone());
+                        self.poll_result.possibly_moved.push(moved);
                     }
                     self.report_gone(seen);
                     seen.mark_gone();

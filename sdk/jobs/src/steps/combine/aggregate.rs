@@ -21,6 +21,7 @@ use super::sum::ExactSum;
 use crate::expression::{Expression, FromBareName};
 use crate::field_types::{instant, number_from, typed};
 use crate::row_schema::RowSchema;
+use crate::table::intervals::is_interval;
 use crate::value::Value;
 
 /// One of the `fields` of a `combine`. Every aggregate skips empty values.
@@ -85,7 +86,7 @@ impl Aggregate {
                 number_from(&argument, &argument, i8::max)
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
-                field if field.data_type().is_numeric() => Some(field),
+                field if field.data_type().is_numeric() || is_interval(&field) => Some(field),
                 field
                     if matches!(
                         field.data_type(),

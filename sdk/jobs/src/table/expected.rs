@@ -1,0 +1,99 @@
+//! Converts the field values of a job file (a pipeline written in YAML) to Arrow types that the
+//! values alone do not show. For example, a 32-bit float and a JSON column look like any other
+//! float and map once they have passed through a join. The [expected type](crate::field_types) of
+//! the column tells them apart.
+
+use std::sync::Arc;
+
+use arrow_array::{
+    ArrayRef, FixedSizeBinaryArray, Float32Array, Float64Array, StringViewArray, new_null_array,
+};
+use arrow_schema::{DataType, Field};
+
+use super::from_arrow::JSON_EXTENSION;
+use super::intervals;
+use crate::field_types::Double;
+use crate::record::to_json;
+use crate::value::Value;
+use panewise::io::TextType;
+
+/// The least magnitude from which a double cannot hold every whole number.
+const MAX_EXACT_WHOLE: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+
+/// Converts each value that is not null. Returns `None` as soon as `convert` does.
+pub(super) fn all<'a, T>(
+    values: &[&'a Value],
+    convert: impl Fn(&'a Value) -> Option<T>,
+) -> Option<Vec<Option<T>>> {
+    let converted = values.iter().map(|value| match value {
+        Value::Null => Some(None),
+        _ => convert(value).map(Some),
+    });
+    converted.collect()
+}
+
+/// Converts values to the `expected` type. Returns `None` if a value does not fit, or if the values
+/// show their type themselves. `is_fixed` says that the column cannot get any other type.
+pub(super) fn to_expected(values: &[&Value], expected: &Field, is_fixed: bool) -> Option<ArrayRef> {
+    match expected.data_type() {
+        DataType::Float32 => Some(Arc::new(Float32Array::from(all(values, exact_float32)?))),
+        DataType::Float64 => {
+            let convert = match Double::of(expected)? {
+                Double::Declared => exact_float,
+                Double::FromDeclared => nearest_float,
+                Double::Quotient => float_with_rounded_fraction,
+                Double::Computed if is_fixed => float_with_rounded_fraction,
+                Double::Computed | Double::Inferred => return None,
+            };
+            Some(Arc::new(Float64Array::from(all(values, convert)?)))
+        }
+        _ if expected.extension_type_name() == Some(JSON_EXTENSION) => {
+            let texts = all(values, |value| to_json(value).ok())?;
+            Some(Arc::new(StringViewArray::from_iter(texts)))
+        }
+        &DataType::FixedSizeBinary(size) if intervals::is_interval(expected) => {
+            let bytes = all(values, intervals::to_bytes)?.into_iter();
+            Some(Arc::new(
+                FixedSizeBinaryArray::try_from_sparse_iter_with_size(bytes, size).ok()?,
+            ))
+        }
+        temporal if temporal.is_temporal() && values.iter().all(|value| **value == Value::Null) => {
+            Some(new_null_array(temporal, values.len()))
+        }
+        _ => None,
+    }
+}
+
+/// Returns the 32-bit float that prints as a number.
+fn exact_float32(value: &Value) -> Option<f32> {
+    let wide = exact_float(value)?;
+    let narrow: f32 = wide.to_string().parse().ok()?;
+    (wide.is_nan() || narrow.to_string().parse() == Ok(wide)).then_some(narrow)
+}
+
+/// Returns the float that a number is, or that prints as that number.
+pub(super) fn exact_float(value: &Value) -> Option<f64> {
+    match value {
+        Value::Float(bits) => Some(f64::from_bits(*bits)),
+        Value::Number(number) => value
+            .float()
+            .ok()
+            .filter(|&float| Value::from(float).number() == Ok(*number)),
+        _ => None,
+    }
+}
+
+/// Returns the float that is nearest to a number.
+fn nearest_float(value: &Value) -> Option<f64> {
+    match value {
+        Value::Float(bits) => Some(f64::from_bits(*bits)),
+        Value::Number(_) | Value::Text(_, _, TextType::Number) => value.float().ok(),
+        _ => None,
+    }
+}
+
+/// Returns the float that is nearest to a number, unless that could change its whole part.
+fn float_with_rounded_fraction(value: &Value) -> Option<f64> {
+    let nearest = nearest_float(value).filter(|float| float.abs() < MAX_EXACT_WHOLE);
+    nearest.or_else(|| exact_float(value))
+}
