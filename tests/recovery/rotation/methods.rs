@@ -104,3 +104,12 @@ fn the_hole_that_a_writer_leaves_after_a_truncation_is_skipped() {
     folder.append("app.log", "c\n");
     folder.follow().expect(["c"]).stop();
 }
+
+#[test]
+fn the_log_that_logrotate_sets_aside_in_the_middle_of_a_rotation_is_read() {
+    let folder = LogFolder::already_read("a\n");
+    let names = ["app.log.1", "app.log-2027010417.backup"];
+    folder.rotate_to(&names);
+    folder.append("app.log", "b\n");
+    folder.follow().expect(names).expect(["b"]).stop();
+}

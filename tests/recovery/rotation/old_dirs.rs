@@ -104,3 +104,26 @@ fn a_copy_of_a_log_that_was_empty_is_an_error_until_its_folder_is_named() {
         .expect(["c"])
         .stop();
 }
+
+#[test]
+fn a_watched_log_that_is_written_and_rotated_between_runs_is_read() {
+    for (copies, compresses) in [(false, false), (false, true), (true, false), (true, true)] {
+        for old_dir in [".", "old"] {
+            let folder = LogFolder(tempfile::TempDir::new().unwrap());
+            let watch = || {
+                let source = Text::new(folder.path("*.log")).watch().old_dir(old_dir);
+                folder.read_with(source, RunOptions::default())
+            };
+            folder.append("app.log", "a\n");
+            watch().expect(["a"]).stop();
+            // The first round ends with an empty log, which the second round starts from.
+            for lines in [["b", "c"], ["d", "e"]] {
+                std::thread::sleep(millis(15));
+                for line in lines {
+                    folder.rotate_into(old_dir, line, copies, compresses);
+                }
+                watch().expect(lines).stop();
+            }
+        }
+    }
+}

@@ -17,6 +17,7 @@ mod names;
 mod old_dirs;
 mod reader;
 mod replacements;
+mod rotated;
 mod rotation;
 mod seen;
 mod watched;

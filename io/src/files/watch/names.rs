@@ -71,6 +71,7 @@ fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
         return None;
     }
     let name = file_name(&without_compression(file));
+    let name = without_backup_suffix(&name);
     let log_name = file_name(log);
     let ambiguous = |added: &str| Numbering::Ambiguous(template(&mask_months(added)));
     if let Some(added) = name.strip_prefix(&log_name)
@@ -85,6 +86,18 @@ fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
     let extension = &log_name[stem.len()..];
     let added = name.strip_prefix(&*stem)?.strip_suffix(extension)?;
     (has_digit(added) && is_number(added)).then(|| (ambiguous(added), added.into()))
+}
+
+/// Removes `.backup` from a name such as `app.log-2027013114.backup`. logrotate gives that name to
+/// a log that its writer has created again in the middle of a rotation.
+fn without_backup_suffix(name: &str) -> &str {
+    let has_hour = |start: &&str| {
+        let (_, digits) = start.rsplit_once('-').unwrap_or_default();
+        digits.len() == "YYYYMMDDHH".len() && digits.parse::<u64>().is_ok()
+    };
+    name.strip_suffix(".backup")
+        .filter(has_hour)
+        .unwrap_or(name)
 }
 
 /// Returns a file's name without a compression extension, and without a counter or date after its

@@ -6,22 +6,21 @@
 //! then the path that it had. An entry is *retired* once its file has been missing for some time.
 //! The latest retired entries are kept, so that a file which is moved back is not read again.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use panewise_sdk::Result;
 use panewise_sdk::time::Timestamp;
 
 use super::moves::Moves;
-use super::names::{Listing, regular_file};
 use super::replacements::rewritten;
-use super::rotation::is_written_since;
+use super::rotated::RotatedFiles;
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
+use crate::files::Files;
 use crate::files::format::Decode;
-use crate::files::{Files, folder_of};
 
 /// How many retired entries are kept.
 const MAX_RETIRED: usize = 1000;
@@ -71,6 +70,14 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                     truncated.insert(result.entries.len());
                 }
             }
+            if let Some(file) = &found
+                && seen.size == 0
+                && file.modified > seen.modified
+            {
+                // A file that was empty may have been written, copied and truncated since.
+                rotated.find(&seen, self.old_dir)?;
+                seen.modified = file.modified;
+            }
             if found.is_none() && !seen.is_retired() {
                 found = rotated.find(&seen, self.old_dir)?;
                 found = found.filter(|file| known.insert(file.identity));
@@ -82,7 +89,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
         new_files.sort_by(|left, right| left.path.cmp(&right.path));
-        let copies = rotated.possible_copies.into_values();
+        let copies = rotated.possible_copies.values().cloned();
         let copies = copies.filter(|file| known.insert(file.identity));
         let first_new = result.entries.len();
         for file in new_files.into_iter().chain(copies) {
@@ -102,9 +109,13 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             logs_of_moved: &rotated.logs_of_moved,
         };
         let superseded = moves.follow()?;
+        let mut unmatched = Vec::new();
         for (index, mut entry) in std::mem::take(&mut result.entries).into_iter().enumerate() {
-            // A file outside the pattern is read only under the entry of a file that was inside.
-            if superseded.contains(&index) || (index >= first_new && !entry.seen.is_live) {
+            if superseded.contains(&index) {
+                continue;
+            }
+            if index >= first_new && !entry.seen.is_live {
+                unmatched.extend(entry.found);
                 continue;
             }
             let is_truncated = truncated.contains(&index);
@@ -112,6 +123,8 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                 result.entries.push(entry);
             }
         }
+        let never_seen = rotated.never_seen(unmatched, &result.entries, self.old_dir)?;
+        result.entries.extend(never_seen);
         forget_oldest_retired(&mut result.entries);
         Ok(result)
     }
@@ -145,53 +158,4 @@ fn forget_oldest_retired(entries: &mut Vec<Tracked>) {
         excess -= usize::from(is_forgotten);
         !is_forgotten
     });
-}
-
-/// The files that have the name of a missing file, with a number or a compression extension added.
-#[derive(Default)]
-struct RotatedFiles {
-    listing: Listing,
-    /// The files, by the path that they are named after.
-    by_log: HashMap<PathBuf, Vec<FoundFile>>,
-    /// The files that are recent enough to have the text of a missing file.
-    possible_copies: BTreeMap<PathBuf, FoundFile>,
-    /// For each file in another folder, the path that it is named after.
-    logs_of_moved: HashMap<PathBuf, PathBuf>,
-}
-
-impl RotatedFiles {
-    /// Returns an entry's own file if it has been renamed. Otherwise notes its possible copies.
-    /// The search covers the file's folder, its subfolders, and `old_dir`.
-    fn find(&mut self, seen: &Seen, old_dir: Option<&Path>) -> io::Result<Option<FoundFile>> {
-        let is_own = |file: &FoundFile| file.identity == seen.identity;
-        if seen.log.is_some()
-            && let Some(file) = regular_file(seen.piece.path.clone()).filter(is_own)
-        {
-            return Ok(seen.is_start_of(&file)?.then_some(file));
-        }
-        let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
-        let files = self.by_log.entry(log.clone());
-        let files = files.or_insert_with(|| {
-            let mut files = self.listing.numbered_files(log);
-            let mut folders = self.listing.subfolders(log);
-            folders.extend(old_dir.map(|folder| folder_of(log).join(folder)));
-            for folder in folders {
-                for file in self.listing.numbered_files_in(&folder, log) {
-                    self.logs_of_moved.insert(file.path.clone(), log.clone());
-                    files.push(file);
-                }
-            }
-            files
-        });
-        if let Some(file) = files.iter().find(|file| is_own(file)) {
-            return Ok(seen.is_start_of(file)?.then(|| file.clone()));
-        }
-        for file in files {
-            let is_noted = self.possible_copies.contains_key(&file.path);
-            if !is_noted && is_written_since(file, seen.modified) {
-                self.possible_copies.insert(file.path.clone(), file.clone());
-            }
-        }
-        Ok(None)
-    }
 }

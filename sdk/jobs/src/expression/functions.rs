@@ -301,6 +301,12 @@ fn timestamp(args: &[Value]) -> CallResult {
             "{} seconds are beyond the year 9999; for milliseconds, use `timestamp_ms(…)`",
             value.quoted()
         )),
+        Ok(days) if matches!(value, Value::Text(..)) && is_spreadsheet_time(days) => Err(format!(
+            "{} may be a spreadsheet's count of days or a count of seconds; write \
+             `timestamp_ms(round((FIELD - 25569) * 86400000))` for days, or \
+             `timestamp(decimal(FIELD))` for seconds",
+            value.quoted()
+        )),
         Ok(seconds) => {
             // A number such as 20130131 is more likely a date than a count of seconds.
             value.check_not_compact_date()?;
@@ -309,6 +315,12 @@ fn timestamp(args: &[Value]) -> CallResult {
         Err(_) if value.is_empty() => Ok(Value::Null),
         Err(_) => Ok(Value::Time(value.time()?, value.locale().times.zone)),
     }
+}
+
+/// Returns whether a number looks like a time from 2000 to 2039 as a spreadsheet stores it, which
+/// is a count of days with a long fraction. As seconds, it would be a time on 1 January 1970.
+fn is_spreadsheet_time(number: Decimal) -> bool {
+    number.scale() > 3 && (Decimal::from(36_526)..Decimal::from(51_136)).contains(&number)
 }
 
 /// Returns the time that is `count` units after the Unix epoch, rounded down to a microsecond. The

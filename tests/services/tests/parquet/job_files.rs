@@ -564,3 +564,24 @@ fn an_empty_partition_key_differs_from_null() {
         ["1 | ", "2 | None"]
     );
 }
+
+#[test]
+fn a_spreadsheets_count_of_days_is_not_taken_for_seconds() {
+    let folder = folder_with("in.csv", "at\n46155.4375\n");
+    let time = |expression: &str| {
+        let steps = [
+            "read: {type: csv, path: in.csv}",
+            &format!("select: {{at: '{expression}'}}"),
+        ];
+        run(&folder, &steps, "SELECT COLUMNS(*)::VARCHAR FROM t")
+    };
+    assert_contains(time("timestamp(at)").unwrap_err(), "count of days");
+    assert_eq!(
+        time("timestamp_ms(round((at - 25569) * 86400000))").unwrap(),
+        "2026-05-13 10:30:00+00"
+    );
+    assert_eq!(
+        time("timestamp(decimal(at))").unwrap(),
+        "1970-01-01 12:49:15.4375+00"
+    );
+}

@@ -100,6 +100,7 @@ impl LogPoll<'_> {
                 return;
             }
         }
+        let is_recent = |file| is_written_since(file, seen.date());
         if is_lost {
             let folder = folder_of(self.log);
             let folder = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
@@ -117,7 +118,7 @@ impl LogPoll<'_> {
                  if rotation copies it to another folder, name that folder with `old_dir`, or its \
                  last lines are lost"
             ));
-        } else if seen.is_live && !seen.has_been_found() {
+        } else if seen.is_live && !seen.has_been_found() && !self.numbered.iter().any(is_recent) {
             self.poll_result.notices.push(format!(
                 "{name} was empty at the last checkpoint, and has been removed or moved since; if \
                  rotation moves it to another folder, name that folder with `old_dir`, or its \
