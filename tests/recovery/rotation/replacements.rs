@@ -346,3 +346,45 @@ fn lines_that_a_watched_source_reads_again_come_with_a_notice() {
     has_notice(&job, "both match the pattern");
     job.stop();
 }
+
+#[test]
+fn a_backup_outside_a_watched_pattern_repeats_no_line() {
+    let back_up = |folder: &LogFolder| {
+        fs::copy(folder.path("app.log"), folder.path("app.log.20270104")).unwrap();
+        std::thread::sleep(millis(15));
+    };
+    let watch = |folder: &LogFolder| {
+        folder.read_with(
+            Text::new(folder.path("*.log")).watch(),
+            RunOptions::default(),
+        )
+    };
+    // The backup is made of a log that the job never sees.
+    let (folder, job) = reading(watch, "a\n");
+    job.stop();
+    folder.rotate_to(&["app.log.2"]);
+    folder.append("app.log", "b\n");
+    back_up(&folder);
+    folder.rotate_to(&["app.log.1"]);
+    watch(&folder)
+        .expect(["app.log.2", "b", "app.log.1"])
+        .stop();
+
+    // The original grows, and is compressed.
+    let (folder, job) = reading(watch, "a\n");
+    job.stop();
+    back_up(&folder);
+    folder.append("app.log", "b\n");
+    folder.gzip("app.log");
+    watch(&folder).expect(["b"]).stop();
+
+    // The original is moved away and back.
+    let (folder, job) = reading(watch, "a\n");
+    back_up(&folder);
+    folder.rename_log("away");
+    folder.append("other.log", "z\n");
+    let job = job.expect(["z"]);
+    folder.append("away", "b\n");
+    fs::rename(folder.path("away"), folder.path("app.log")).unwrap();
+    job.expect(["b"]).stop();
+}

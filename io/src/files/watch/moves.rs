@@ -7,6 +7,7 @@
 //! *repacked* if it has only been compressed or decompressed. A *sample* is a checksum of both ends of
 //! a file's first bytes.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -37,6 +38,8 @@ pub(super) struct Moves<'a, F, T> {
     pub(super) truncated: &'a BTreeSet<usize>,
     /// For each file in a folder to which rotation may move a lost file, that lost file's path.
     pub(super) logs_of_moved: &'a HashMap<PathBuf, PathBuf>,
+    /// Retired entries for the files that a copy has taken over from, but that may come back.
+    pub(super) may_return: Vec<Seen>,
 }
 
 impl<T, F: Decode<T>> Moves<'_, F, T> {
@@ -57,6 +60,8 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         if unread.is_empty() {
             return Ok(superseded);
         }
+        // A backup has the start of a lost file's text too, so the latest copy gets the entry.
+        unread.sort_by_key(|(_, file)| Reverse(file.modified));
         // Moved text keeps its name, apart from a number. In another folder it also keeps its time.
         let mut lost_by_path: HashMap<PathBuf, Vec<usize>> = HashMap::new();
         let mut lost_by_time: HashMap<(String, i64), Vec<usize>> = HashMap::new();
@@ -288,6 +293,12 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             file.path.display(),
             seen.piece.name(),
         ));
+        if !file.is_live && file.size == seen.size && !self.truncated.contains(&index) {
+            // The file may be a backup, whose original has only been moved away.
+            let mut original = seen.clone();
+            original.retire();
+            self.may_return.push(original);
+        }
         let was_skipped = seen.piece.progress.is_none() && seen.size > 0;
         seen.move_to_watched(&file);
         if was_skipped {

@@ -4,6 +4,7 @@
 //! An *entry* (`Seen`) is what the source stores about one file, and a *poll* matches the entries to
 //! the present files. A rotated file's *log* is the path that the file is named after.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -93,7 +94,8 @@ impl RotatedFiles {
             let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
             files_by_log.entry(log).or_default().extend(found.clone());
         }
-        unmatched.sort_by_key(|file| (file.modified, file.is_compressed()));
+        // A backup is older than the file that it was made from, and must be compared with it.
+        unmatched.sort_by_key(|file| (Reverse(file.modified), file.is_compressed()));
         for file in unmatched {
             let Some(log) = self.logs_of_newer.get(&file.path) else {
                 continue;
@@ -120,6 +122,7 @@ impl RotatedFiles {
                 new_entries.push(Tracked { seen, found });
             }
         }
+        new_entries.reverse();
         Ok(new_entries)
     }
 }

@@ -220,6 +220,12 @@ impl Seen {
         self.move_to(found);
     }
 
+    /// Makes a watched source stop waiting for this entry's missing file.
+    pub(super) fn retire(&mut self) {
+        self.is_live = false;
+        self.log = None;
+    }
+
     /// Returns whether a watched source has stopped waiting for this entry's missing file.
     pub(super) fn is_retired(&self) -> bool {
         !self.is_live && self.log.is_none()

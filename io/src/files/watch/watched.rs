@@ -107,8 +107,10 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             result: &mut result,
             truncated: &truncated,
             logs_of_moved: &rotated.logs_of_moved,
+            may_return: Vec::new(),
         };
         let superseded = moves.follow()?;
+        let may_return = moves.may_return.into_iter().map(Tracked::not_yet_found);
         let mut unmatched = Vec::new();
         for (index, mut entry) in std::mem::take(&mut result.entries).into_iter().enumerate() {
             if superseded.contains(&index) {
@@ -125,6 +127,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         let never_seen = rotated.never_seen(unmatched, &result.entries, self.old_dir)?;
         result.entries.extend(never_seen);
+        result.entries.extend(may_return);
         forget_oldest_retired(&mut result.entries);
         Ok(result)
     }
@@ -143,8 +146,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             if is_truncated && seen.read_end().offset > 0 {
                 result.notices.push(rewritten(&seen.piece.path));
             }
-            seen.is_live = false;
-            seen.log = None;
+            seen.retire();
         }
         !is_truncated && (!seen.is_retired() || seen.size > 0)
     }
