@@ -2,6 +2,7 @@
 //! its start.
 
 use std::fs;
+use std::time::UNIX_EPOCH;
 
 use panewise::prelude::*;
 
@@ -387,4 +388,47 @@ fn a_backup_outside_a_watched_pattern_repeats_no_line() {
     folder.append("away", "b\n");
     fs::rename(folder.path("away"), folder.path("app.log")).unwrap();
     job.expect(["b"]).stop();
+}
+
+#[test]
+fn a_whole_file_that_tar_has_restored_is_not_read_again() {
+    let watch = |folder: &LogFolder| {
+        let source = Text::new(folder.path("*.log")).watch().whole_files();
+        folder.read_with(source, RunOptions::default())
+    };
+    let (folder, job) = reading(watch, "a\n");
+    job.stop();
+    let seconds = folder
+        .modified("app.log")
+        .duration_since(UNIX_EPOCH)
+        .unwrap()
+        .as_secs();
+    folder.replace_log("a\n");
+    folder
+        .open("app.log")
+        .set_modified(UNIX_EPOCH + secs(seconds))
+        .unwrap();
+    folder.append("next.log", "z\n");
+    watch(&folder).expect(["z"]).stop();
+}
+
+#[test]
+fn a_watched_log_is_read_under_inner_numbers_and_an_unreadable_archive_is_an_error() {
+    let watch = |folder: &LogFolder| {
+        folder.read_with(
+            Text::new(folder.path("app.log")).watch(),
+            RunOptions::default(),
+        )
+    };
+    let (folder, job) = reading(watch, "a\n");
+    job.stop();
+    let names = ["app.2.log", "app.1.log"];
+    folder.rotate_to(&names);
+    folder.append("app.log", "b\n");
+    watch(&folder).expect(names).expect(["b"]).stop();
+
+    std::thread::sleep(millis(15));
+    folder.append("app.log.1.xz", "compressed");
+    fs::write(folder.path("app.log"), "").unwrap();
+    assert!(watch(&folder).error().contains("the xz format"));
 }

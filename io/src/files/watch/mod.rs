@@ -20,6 +20,7 @@ mod replacements;
 mod rotated;
 mod rotation;
 mod seen;
+mod times;
 mod watched;
 
 use std::collections::{HashMap, HashSet};

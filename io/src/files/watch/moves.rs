@@ -18,12 +18,11 @@ use super::content::head;
 use super::names::{Numbering, numbering, unnumbered_name, without_compression};
 use super::replacements::{Extent, has_read_text, is_distinctive};
 use super::seen::{FoundFile, Seen};
+use super::times::{is_precise, is_rounded_down};
 use super::{PollResult, SETTLE_TIME, Tracked};
 use crate::files::format::Decode;
 use crate::files::pieces::Piece;
 use crate::files::{Files, folder_of};
-
-const MICROS_PER_SECOND: i64 = 1_000_000;
 
 /// The search for moved text during one poll.
 pub(super) struct Moves<'a, F, T> {
@@ -257,11 +256,7 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         let is_nearby = lost.piece.path.parent() == file.path.parent()
             || self.logs_of_moved.contains_key(&file.path);
         if lost.is_retired() || !is_nearby {
-            // `tar` restores a file with its time rounded down to the second.
-            let second = |time: Timestamp| time.as_micros().div_euclid(MICROS_PER_SECOND);
-            let is_restored = is_repacked
-                && !is_precise(file.modified)
-                && second(file.modified) == second(lost.modified);
+            let is_restored = is_repacked && is_rounded_down(file.modified, lost.modified);
             let has_text = lost.read_end().offset > 0;
             return Ok((has_same_time || is_restored) && has_text && is_whole_text());
         }
@@ -340,12 +335,6 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         }
         Ok(())
     }
-}
-
-/// Returns whether a modification time has a fraction of a second. Different files often share a
-/// time without one, as when they are unpacked from archives.
-fn is_precise(time: Timestamp) -> bool {
-    time.as_micros() % MICROS_PER_SECOND != 0
 }
 
 fn unnumbered_path(path: &Path) -> PathBuf {

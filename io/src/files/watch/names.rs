@@ -206,11 +206,7 @@ pub(super) struct Listing {
 impl Listing {
     /// Returns the files that have a numbered name of `log`, in order of their names.
     pub(super) fn numbered_files(&mut self, log: &Path) -> Vec<FoundFile> {
-        let stem = log.file_stem().unwrap_or_default().to_string_lossy();
-        self.names(log)
-            .range(stem.to_string()..)
-            .take_while(|name| name.starts_with(&*stem))
-            .map(|name| log.with_file_name(name))
+        self.paths_with_stem(log)
             .filter(|path| numbering(log, path).is_some())
             .filter_map(regular_file)
             .collect()
@@ -250,13 +246,20 @@ impl Listing {
 
     /// Returns the files that have been rotated out of `log` into a format that cannot be read.
     pub(super) fn unreadable_archives(&mut self, log: &Path) -> Vec<FoundFile> {
-        self.names(log)
-            .iter()
-            .map(|name| log.with_file_name(name))
+        self.paths_with_stem(log)
             .filter(|path| unreadable_format(path).is_some())
             .filter(|path| numbering(log, &path.with_extension("")).is_some())
             .filter_map(regular_file)
             .collect()
+    }
+
+    /// Returns the paths in a log's folder that start like the log's name without its extension.
+    fn paths_with_stem(&mut self, log: &Path) -> impl Iterator<Item = PathBuf> {
+        let stem = log.file_stem().unwrap_or_default().to_string_lossy();
+        self.names(log)
+            .range(stem.to_string()..)
+            .take_while(move |name| name.starts_with(&*stem))
+            .map(|name| log.with_file_name(name))
     }
 
     fn names(&mut self, log: &Path) -> &BTreeSet<String> {

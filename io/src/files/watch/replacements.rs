@@ -13,6 +13,7 @@ use panewise_sdk::{Element, Result};
 
 use super::content::repeats_after_first_line;
 use super::seen::{FoundFile, Identity, Seen};
+use super::times::is_rounded_down;
 use super::{PollResult, Tracked, is_linked, unreadable_at};
 use crate::files::Files;
 use crate::files::format::Decode;
@@ -76,7 +77,9 @@ pub(super) fn adopt_copies<T: Element, F: Decode<T>>(
             }
             continue;
         }
-        let is_unchanged = file.modified == seen.modified && (is_archive || file.size == seen.size);
+        let is_unchanged = (file.modified == seen.modified
+            || is_rounded_down(file.modified, seen.modified))
+            && (is_archive || file.size == seen.size);
         let name = file.path.display();
         if !is_unchanged && (are_whole || file.is_compressed()) {
             chunk.say(format!(

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use super::Tracked;
 use super::content::head;
 use super::names::{Listing, Numbering, numbering, regular_file};
-use super::rotation::is_written_since;
+use super::rotation::{is_written_since, unreadable_archive_loss};
 use super::seen::{FoundFile, Seen};
 use crate::files::folder_of;
 
@@ -76,6 +76,17 @@ impl RotatedFiles {
         }
     }
 
+    /// Describes the loss if an entry's missing log has been written to, and then rotated into a
+    /// format that cannot be read.
+    pub(super) fn unreadable_loss(&mut self, seen: &Seen) -> Option<String> {
+        let log = &seen.piece.path;
+        let archives = self.listing.unreadable_archives(log);
+        let newer = archives
+            .iter()
+            .find(|file| seen.is_live && file.modified > seen.date())?;
+        Some(unreadable_archive_loss(log, newer))
+    }
+
     /// Picks out those of the `unmatched` possible copies that were both written and rotated since
     /// the previous poll, and returns an entry for each, oldest first. `entries` has the poll's
     /// other entries.
@@ -106,7 +117,13 @@ impl RotatedFiles {
             let is_own_folder = folder == folder_of(log)
                 || old_dir.is_some_and(|old_dir| folder == folder_of(log).join(old_dir))
                 || others.iter().any(|other| folder == folder_of(&other.path));
-            if !is_own_folder || numbering(log, &file.path) != Some(Numbering::Certain) {
+            // A name such as `app.1.log` counts only if this log has another file named so.
+            let form = numbering(log, &file.path);
+            let is_own_name = form == Some(Numbering::Certain)
+                || others
+                    .iter()
+                    .any(|other| numbering(log, &other.path) == form);
+            if !is_own_folder || !is_own_name {
                 continue;
             }
             let start = head(&file)?;

@@ -121,7 +121,9 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                 continue;
             }
             let is_truncated = truncated.contains(&index);
-            if entry.found.is_some() || self.keeps(&mut entry.seen, is_truncated, &mut result) {
+            if entry.found.is_some()
+                || self.keeps(&mut entry.seen, is_truncated, &mut rotated, &mut result)
+            {
                 result.entries.push(entry);
             }
         }
@@ -134,10 +136,18 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
 
     /// Returns whether an entry without a file is kept. Retires the entry if that is due, and then
     /// reports any lines that have not been read.
-    fn keeps(&self, seen: &mut Seen, is_truncated: bool, result: &mut PollResult) -> bool {
+    fn keeps(
+        &self,
+        seen: &mut Seen,
+        is_truncated: bool,
+        rotated: &mut RotatedFiles,
+        result: &mut PollResult,
+    ) -> bool {
         let is_due = self.now >= seen.observe(None, self.now) + self.missing_file_timeout;
         if !seen.is_retired() && (is_truncated || is_due) {
-            if seen.has_unread() {
+            if let Some(loss) = rotated.unreadable_loss(seen) {
+                result.losses.push(loss);
+            } else if seen.has_unread() {
                 result.losses.push(format!(
                     "{} has gone or been replaced before all of it was read",
                     seen.piece.name()

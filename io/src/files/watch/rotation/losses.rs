@@ -139,7 +139,7 @@ pub(super) fn rotation_in_doubt(log: &Path, file: &FoundFile) -> String {
 }
 
 /// Describes the loss of the lines in an archive whose format the source cannot read.
-fn unreadable_archive_loss(log: &Path, archive: &FoundFile) -> String {
+pub(in crate::files::watch) fn unreadable_archive_loss(log: &Path, archive: &FoundFile) -> String {
     format!(
         "{} has been rotated to {}, which may have lines that were not read, but the {} format \
          cannot be read (decompress the file, and have rotation compress with gzip or zstd)",

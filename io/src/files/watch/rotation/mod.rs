@@ -29,7 +29,9 @@ use super::content::{ContentCache, Prefix};
 use super::gaps::PendingGap;
 use super::names::{Listing, Numbering, numbering};
 use super::seen::{FoundFile, Identity, Role, Seen};
+use super::times::is_rounded_down;
 use super::{PollResult, RECENT_LOGS, Tracked};
+pub(super) use losses::unreadable_archive_loss;
 
 /// The state of one poll of one log.
 pub(super) struct LogPoll<'a> {
@@ -95,11 +97,7 @@ impl Before {
 /// Returns whether a file was last written at or after a time. Some tools give an archive its log's
 /// modification time rounded down to the second.
 pub(super) fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
-    const MICROS_PER_SECOND: i64 = 1_000_000;
-    let modified = file.modified.as_micros();
-    let is_rounded = modified % MICROS_PER_SECOND == 0;
-    file.modified >= time
-        || (is_rounded && time.as_micros().saturating_sub(modified) < MICROS_PER_SECOND)
+    file.modified >= time || is_rounded_down(file.modified, time)
 }
 
 /// Returns when a file was created, if the file system records that.
