@@ -24,6 +24,9 @@ use crate::files::format::Decode;
 use crate::files::pieces::Piece;
 use crate::files::{Files, folder_of};
 
+/// How many older lost files a new archive with an unrelated name is compared with.
+const MAX_OLDER_CANDIDATES: usize = 32;
+
 /// The search for moved text during one poll.
 pub(super) struct Moves<'a, F, T> {
     pub(super) files: &'a Files<F, T>,
@@ -64,17 +67,9 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         // Moved text keeps its name, apart from a number. In another folder it also keeps its time.
         let mut lost_by_path: HashMap<PathBuf, Vec<usize>> = HashMap::new();
         let mut lost_by_time: HashMap<(String, i64), Vec<usize>> = HashMap::new();
-        // A file that is compressed may also be renamed within its folder.
-        let mut uncompressed_by_folder: HashMap<PathBuf, Vec<usize>> = HashMap::new();
+        let uncompressed = self.uncompressed_by_time();
         for (index, Tracked { seen, found }) in self.result.entries.iter().enumerate() {
             let path = &seen.piece.path;
-            if found.is_none() && !seen.is_retired() && !seen.is_compressed() {
-                let folder = folder_of(path).into();
-                uncompressed_by_folder
-                    .entry(folder)
-                    .or_default()
-                    .push(index);
-            }
             if found.is_none() {
                 let path = unnumbered_path(path);
                 lost_by_path.entry(path).or_default().push(index);
@@ -98,11 +93,11 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
                         .flatten(),
                 );
             }
-            if file.is_compressed() {
-                let same_folder = uncompressed_by_folder.get(folder_of(&file.path));
-                let lost = same_folder.into_iter().flatten();
-                let entries = &self.result.entries;
-                candidates.extend(lost.filter(|&&lost| entries[lost].seen.read_end().offset > 0));
+            // A file that is compressed may also be renamed within its folder.
+            if file.is_compressed()
+                && let Some(lost) = uncompressed.get(folder_of(&file.path))
+            {
+                candidates.extend(last_written_before(file, lost));
             }
             // A name such as `app.1.log` may be another file's own, so it needs a sign of rotation.
             for log in logs_with_inner_number(&file.path) {
@@ -135,6 +130,26 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
             }
         }
         Ok(superseded)
+    }
+
+    /// Returns the modification time and the index of each lost entry that has read an uncompressed
+    /// file, by folder and in order of time.
+    fn uncompressed_by_time(&self) -> HashMap<PathBuf, Vec<(Timestamp, usize)>> {
+        let mut by_folder: HashMap<PathBuf, Vec<_>> = HashMap::new();
+        for (index, Tracked { seen, found }) in self.result.entries.iter().enumerate() {
+            let is_lost = found.is_none() && !seen.is_retired();
+            if is_lost && !seen.is_compressed() && seen.read_end().offset > 0 {
+                let folder = folder_of(&seen.piece.path).into();
+                by_folder
+                    .entry(folder)
+                    .or_default()
+                    .push((seen.modified, index));
+            }
+        }
+        for lost in by_folder.values_mut() {
+            lost.sort_unstable();
+        }
+        by_folder
     }
 
     /// Holds back each `unread` file that is being compressed or unpacked from a file beside it,
@@ -335,6 +350,18 @@ impl<T, F: Decode<T>> Moves<'_, F, T> {
         }
         Ok(())
     }
+}
+
+/// Returns the indices of the `lost` entries that have an archive's modification time, and of the
+/// few latest before them, which may have grown before they were compressed.
+fn last_written_before(archive: &FoundFile, lost: &[(Timestamp, usize)]) -> Vec<usize> {
+    let end = lost.partition_point(|&(time, _)| time <= archive.modified);
+    let mut start = end;
+    if is_precise(archive.modified) {
+        start = lost.partition_point(|&(time, _)| time < archive.modified);
+    }
+    let nearest = &lost[start.saturating_sub(MAX_OLDER_CANDIDATES)..end];
+    nearest.iter().map(|&(_, index)| index).collect()
 }
 
 fn unnumbered_path(path: &Path) -> PathBuf {
