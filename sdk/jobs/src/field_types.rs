@@ -194,10 +194,6 @@ pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
             let is_computed = |field| Double::of(field).is_some_and(Double::is_computed);
             let must_keep_digits = is_long_stored_decimal(&a) || is_long_stored_decimal(&b);
             if (is_computed(&a) || is_computed(&b)) && !must_keep_digits {
-                let is_quotient = |field| Double::of(field) == Some(Double::Quotient);
-                if is_quotient(&a) || is_quotient(&b) {
-                    return Some(Double::Quotient.field());
-                }
                 Some(Double::Computed.field())
             } else if a_type.is_floating() || b_type.is_floating() {
                 // Some of these values only pass through, and must not be rounded.

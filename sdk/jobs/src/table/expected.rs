@@ -17,8 +17,8 @@ use crate::record::to_json;
 use crate::value::Value;
 use panewise::io::TextType;
 
-/// The least magnitude from which a double cannot hold every whole number.
-const MAX_EXACT_WHOLE: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+/// The least magnitude from which a double cannot hold any fraction.
+const MIN_WITHOUT_FRACTION: f64 = (1_u64 << (f64::MANTISSA_DIGITS - 1)) as f64;
 
 /// Converts each value that is not null. Returns `None` as soon as `convert` does.
 pub(super) fn all<'a, T>(
@@ -30,6 +30,12 @@ pub(super) fn all<'a, T>(
         _ => convert(value).map(Some),
     });
     converted.collect()
+}
+
+/// Returns whether plain text or floats may stand for values of this type, which is JSON or a
+/// 32-bit float.
+pub(super) fn is_hidden_by_values(field: &Field) -> bool {
+    *field.data_type() == DataType::Float32 || field.extension_type_name() == Some(JSON_EXTENSION)
 }
 
 /// Converts values to the `expected` type. Returns `None` if a value does not fit, or if the values
@@ -92,8 +98,9 @@ fn nearest_float(value: &Value) -> Option<f64> {
     }
 }
 
-/// Returns the float that is nearest to a number, unless that could change its whole part.
+/// Returns the float that is nearest to a number, unless that is inexact and too large to
+/// have a fraction.
 fn float_with_rounded_fraction(value: &Value) -> Option<f64> {
-    let nearest = nearest_float(value).filter(|float| float.abs() < MAX_EXACT_WHOLE);
+    let nearest = nearest_float(value).filter(|float| float.abs() < MIN_WITHOUT_FRACTION);
     nearest.or_else(|| exact_float(value))
 }

@@ -29,7 +29,7 @@ use panewise::time::Zone;
 use panewise::{Error, Result};
 
 use super::convert::nulls_unless;
-use super::expected::{all, exact_float, to_expected};
+use super::expected::{all, exact_float, is_hidden_by_values, to_expected};
 use super::from_arrow::UUID_EXTENSION;
 use super::kinds::check_kinds;
 use super::{Column, Selection, TableRow};
@@ -365,11 +365,13 @@ impl ArrowTarget {
     }
 
     fn column(&self, name: &str, column: Column, len: usize) -> Result<Converted> {
+        let expected = self.expected_type(name);
+        let is_plain = !expected.as_deref().is_some_and(is_hidden_by_values);
         Ok(match column {
-            Column::Text(texts, locale) => Converted::text(name, texts, locale),
-            Column::Integers(integers) => Converted::new(name, integers),
-            Column::Floats(floats) => Converted::new(name, floats),
-            Column::Booleans(booleans) => Converted::new(name, booleans),
+            Column::Text(texts, locale) if is_plain => Converted::text(name, texts, locale),
+            Column::Integers(integers) if is_plain => Converted::new(name, integers),
+            Column::Floats(floats) if is_plain => Converted::new(name, floats),
+            Column::Booleans(booleans) if is_plain => Converted::new(name, booleans),
             Column::Times(micros, zone) => self.times(name, micros, zone),
             Column::Arrow(column) if !self.has_schema || column.locale == Locale::default() => {
                 let field = column
@@ -386,12 +388,8 @@ impl ArrowTarget {
             }
             _ => {
                 let values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
-                self.values(
-                    name,
-                    &values.iter().collect::<Vec<_>>(),
-                    self.expected_type(name),
-                )
-                .ok_or_else(|| mixed_types(name))?
+                self.values(name, &values.iter().collect::<Vec<_>>(), expected)
+                    .ok_or_else(|| mixed_types(name))?
             }
         })
     }

@@ -585,3 +585,21 @@ fn a_spreadsheets_count_of_days_is_not_taken_for_seconds() {
         "1970-01-01 12:49:15.4375+00"
     );
 }
+
+#[test]
+fn json_strings_floats_and_decimals_pass_through_a_condition_unchanged() {
+    let folder = parquet_of(
+        r#"SELECT 'a' AS k, n, '"12"'::JSON AS j, 1073741824::FLOAT AS f, '1.123456789012345678' AS d
+           FROM range(1, 3) t(n)"#,
+    );
+    let select = r#"select: {k, j: "n > 0 ? j : null", f: "n > 0 ? f : null", d: "n > 0 ? decimal(d) : n / 3"}"#;
+    let query = "SELECT DISTINCT j, f::BIGINT, typeof(f), d::VARCHAR FROM t";
+    assert_eq!(
+        run(&folder, &[READ, select], query).unwrap(),
+        r#""12" | 1073741824 | FLOAT | 1.123456789012345678"#
+    );
+    assert_contains(
+        partitioned(&folder, &[READ, select]).unwrap()[1].clone(),
+        r#""12" | "#,
+    );
+}
