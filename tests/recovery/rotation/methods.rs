@@ -78,7 +78,13 @@ fn a_truncated_log_that_starts_as_before_is_recognized_by_its_copy() {
 
 #[test]
 fn numbers_before_the_extension_are_followed_and_other_logs_are_left_alone() {
-    for name in ["app.N.log", "app-2027-01-0N.log", "app_2027010N.log"] {
+    for name in [
+        "app.N.log",
+        "app-2027-01-0N.log",
+        "app_2027010N.log",
+        "app.log.N.old",
+        "app.log-2027010N.log",
+    ] {
         let folder = LogFolder::already_read("a\n");
         for (number, text) in [("1", "b\n"), ("2", "c\n"), ("3", "d\n")] {
             folder.append("app.log", text);

@@ -38,6 +38,9 @@ const UNREADABLE_FORMATS: [&str; 10] = [
     "7z", "Z", "br", "bz2", "lz", "lz4", "lzma", "lzo", "xz", "zip",
 ];
 
+/// The extensions that rotation may put after a rotated file's number.
+const ADDED_EXTENSIONS: [&str; 5] = ["bak", "log", "old", "rotated", "txt"];
+
 /// How a file's name adds a number or a date to a log's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Numbering {
@@ -81,6 +84,16 @@ fn split_name(log: &Path, file: &Path) -> Option<(Numbering, String)> {
             return Some((Numbering::Certain, added.into()));
         }
         return Some((ambiguous(added), added.into()));
+    }
+    // logrotate's `addextension` gives a name such as `app.log.1.old`.
+    if let Some((added, suffix)) = name
+        .strip_prefix(&log_name)
+        .and_then(|rest| rest.rsplit_once('.'))
+        && ADDED_EXTENSIONS.contains(&suffix)
+        && has_digit(added)
+        && is_number(added)
+    {
+        return Some((ambiguous(&format!("{added}.{suffix}")), added.into()));
     }
     let stem = log.file_stem()?.to_string_lossy();
     let extension = &log_name[stem.len()..];
