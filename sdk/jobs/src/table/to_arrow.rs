@@ -315,7 +315,8 @@ impl ArrowTarget {
         expected: Option<FieldRef>,
     ) -> Option<Converted> {
         // The user's schema decides the type, and gets the values with all of their digits.
-        if let Some(expected) = expected.as_ref().filter(|_| !self.has_schema)
+        if !self.has_schema
+            && let Some(expected) = &expected
             && let Some(array) = to_expected(values, expected, self.has_fixed_types)
         {
             let field = Field::clone(expected).with_name(name).with_nullable(true);
