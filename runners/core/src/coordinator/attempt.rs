@@ -134,8 +134,8 @@ impl Coordinator<'_> {
             .flatten()
             .map(|_| TaskSnapshots::default())
             .collect();
-        self.host.start(stages, Arc::clone(&signals))?;
-        self.control.set_status(JobStatus::Running);
+        // The scheduler notes the counts before the tasks start, so that it sees their first
+        // elements as a change.
         let scheduler = Scheduler {
             coordinator: checkpointer.coordinator,
             checkpointer,
@@ -147,6 +147,8 @@ impl Coordinator<'_> {
             held_at_last: self.held_for_at_most_once(),
             counts_at_last: self.total_counts(),
         };
+        self.host.start(stages, Arc::clone(&signals))?;
+        self.control.set_status(JobStatus::Running);
         let ending = scheduler.run();
         signals.halt();
         self.wait_for(TASK_EXIT_TIMEOUT, || signals.has_returned())?;
