@@ -4,7 +4,7 @@ use std::fs;
 
 use panewise::prelude::*;
 
-use super::LogFolder;
+use super::{Following, LogFolder};
 
 impl LogFolder {
     /// Appends a line to the log, and shifts the log and its rotated files into a folder.
@@ -28,6 +28,10 @@ impl LogFolder {
         }
         // Dates order the files, and the file system's clock is coarse.
         std::thread::sleep(millis(15));
+    }
+
+    fn watch_logs(&self, options: RunOptions) -> Following {
+        self.read_with(Text::new(self.path("*.log")).watch(), options)
     }
 }
 
@@ -103,6 +107,54 @@ fn a_copy_of_a_log_that_was_empty_is_an_error_until_its_folder_is_named() {
         .read_with(source, RunOptions::default())
         .expect(["c"])
         .stop();
+}
+
+#[test]
+fn unseen_rotations_of_a_watched_log_that_start_alike_are_all_read() {
+    let banner = "#".repeat(5000);
+    let heartbeats = [
+        "alive\nalive\nalive".to_owned(),
+        "alive\nalive\nalive".to_owned(),
+    ];
+    let with_banner = [format!("{banner}\nb"), format!("{banner}\nc")];
+    for texts in [heartbeats, with_banner] {
+        for (copies, compresses) in [(false, false), (false, true), (true, false), (true, true)] {
+            let folder = LogFolder(tempfile::TempDir::new().unwrap());
+            folder.append("app.log", "a\n");
+            folder
+                .watch_logs(RunOptions::default())
+                .expect(["a"])
+                .stop();
+            std::thread::sleep(millis(15));
+            folder.rotate_into(".", "z", copies, compresses);
+            for text in &texts {
+                folder.rotate_into(".", text, copies, compresses);
+            }
+            let lines = texts.iter().flat_map(|text| text.lines());
+            let job = folder.watch_logs(RunOptions::default());
+            job.expect(["z"]).expect(lines).stop();
+        }
+    }
+}
+
+#[test]
+fn an_unseen_rotation_that_may_be_a_backup_fails_a_watching_job() {
+    let folder = LogFolder(tempfile::TempDir::new().unwrap());
+    folder.append("app.log", "a\n");
+    folder
+        .watch_logs(RunOptions::default())
+        .expect(["a"])
+        .stop();
+    std::thread::sleep(millis(15));
+    for text in ["z", "begin\nend", "begin\nend"] {
+        folder.rotate_into(".", text, false, true);
+    }
+    let error = folder.watch_logs(RunOptions::default()).error();
+    assert!(error.contains("app.log.2.gz is a backup of"), "{error}");
+    let mut options = RunOptions::default();
+    options.checkpoints.allow_duplicates = true;
+    let lines = ["z", "begin", "end", "begin", "end"];
+    folder.watch_logs(options).expect(lines).stop();
 }
 
 #[test]

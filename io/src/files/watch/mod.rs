@@ -21,6 +21,7 @@ mod rotated;
 mod rotation;
 mod seen;
 mod times;
+mod unseen;
 mod watched;
 
 use std::collections::{HashMap, HashSet};

@@ -4,14 +4,11 @@
 //! An *entry* (`Seen`) is what the source stores about one file, and a *poll* matches the entries to
 //! the present files. A rotated file's *log* is the path that the file is named after.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Tracked;
-use super::content::head;
-use super::names::{Listing, Numbering, numbering, regular_file};
+use super::names::{Listing, regular_file};
 use super::rotation::{is_written_since, unreadable_archive_loss};
 use super::seen::{FoundFile, Seen};
 use crate::files::folder_of;
@@ -25,7 +22,7 @@ pub(super) struct RotatedFiles {
     /// The files that are recent enough to have the text of a missing file.
     pub(super) possible_copies: BTreeMap<PathBuf, FoundFile>,
     /// The log of each possible copy that was written after the log was last read.
-    logs_of_newer: HashMap<PathBuf, PathBuf>,
+    pub(super) logs_of_newer: HashMap<PathBuf, PathBuf>,
     /// For each file in another folder, the path that it is named after.
     pub(super) logs_of_moved: HashMap<PathBuf, PathBuf>,
 }
@@ -85,61 +82,5 @@ impl RotatedFiles {
             .iter()
             .find(|file| seen.is_live && file.modified > seen.date())?;
         Some(unreadable_archive_loss(log, newer))
-    }
-
-    /// Picks out those of the `unmatched` possible copies that were both written and rotated since
-    /// the previous poll, and returns an entry for each, oldest first. `entries` has the poll's
-    /// other entries.
-    pub(super) fn never_seen(
-        &self,
-        mut unmatched: Vec<FoundFile>,
-        entries: &[Tracked],
-        old_dir: Option<&Path>,
-    ) -> io::Result<Vec<Tracked>> {
-        let mut new_entries = Vec::new();
-        if unmatched.is_empty() {
-            return Ok(new_entries);
-        }
-        let mut files_by_log: HashMap<&Path, Vec<FoundFile>> = HashMap::new();
-        for Tracked { seen, found } in entries {
-            let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
-            files_by_log.entry(log).or_default().extend(found.clone());
-        }
-        // A backup is older than the file that it was made from, and must be compared with it.
-        unmatched.sort_by_key(|file| (Reverse(file.modified), file.is_compressed()));
-        for file in unmatched {
-            let Some(log) = self.logs_of_newer.get(&file.path) else {
-                continue;
-            };
-            let others = files_by_log.entry(log).or_default();
-            // A file in a subfolder that this log has not used may belong to another log.
-            let folder = folder_of(&file.path);
-            let is_own_folder = folder == folder_of(log)
-                || old_dir.is_some_and(|old_dir| folder == folder_of(log).join(old_dir))
-                || others.iter().any(|other| folder == folder_of(&other.path));
-            // A name such as `app.1.log` counts only if this log has another file named so.
-            let form = numbering(log, &file.path);
-            let is_own_name = form == Some(Numbering::Certain)
-                || others
-                    .iter()
-                    .any(|other| numbering(log, &other.path) == form);
-            if !is_own_folder || !is_own_name {
-                continue;
-            }
-            let start = head(&file)?;
-            let mut is_copy = start.is_empty();
-            for other in others.iter() {
-                is_copy = is_copy || head(other)?.starts_with(&start);
-            }
-            if !is_copy {
-                let mut seen = Seen::new(&file);
-                seen.log = Some(log.clone());
-                others.push(file.clone());
-                let found = Some(file);
-                new_entries.push(Tracked { seen, found });
-            }
-        }
-        new_entries.reverse();
-        Ok(new_entries)
     }
 }

@@ -18,6 +18,7 @@ use super::moves::Moves;
 use super::replacements::rewritten;
 use super::rotated::RotatedFiles;
 use super::seen::{FoundFile, Identity, Seen};
+use super::unseen::UnseenRotations;
 use super::{PollResult, Tracked, live_files, unreadable_at};
 use crate::files::Files;
 use crate::files::format::Decode;
@@ -127,8 +128,13 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
                 result.entries.push(entry);
             }
         }
-        let never_seen = rotated.never_seen(unmatched, &result.entries, self.old_dir)?;
-        result.entries.extend(never_seen);
+        let mut unseen = UnseenRotations {
+            logs_of_newer: &rotated.logs_of_newer,
+            old_dir: self.old_dir,
+            allows_duplicates: self.allows_duplicates,
+            result: &mut result,
+        };
+        unseen.add(unmatched)?;
         result.entries.extend(may_return);
         forget_oldest_retired(&mut result.entries);
         Ok(result)
