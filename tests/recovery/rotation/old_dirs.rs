@@ -138,6 +138,42 @@ fn unseen_rotations_of_a_watched_log_that_start_alike_are_all_read() {
 }
 
 #[test]
+fn a_watched_log_that_was_absent_is_read_in_its_later_rotations() {
+    for compresses in [false, true] {
+        let folder = LogFolder(tempfile::TempDir::new().unwrap());
+        let watch = || folder.watch_logs(RunOptions::default());
+        let rotate = |line| {
+            folder.rotate_into(".", line, false, compresses);
+            fs::remove_file(folder.path("app.log")).unwrap();
+        };
+        folder.append("app.log", "a\n");
+        watch().expect(["a"]).stop();
+        rotate("b");
+        watch().expect(["b"]).stop();
+        rotate("c");
+        folder.append("app.log", "d\n");
+        watch().expect(["c", "d"]).stop();
+    }
+}
+
+#[test]
+fn a_watched_log_that_was_rotated_until_it_was_removed_fails_the_job() {
+    let folder = LogFolder(tempfile::TempDir::new().unwrap());
+    folder.append("app.log", "a\n");
+    let options = RunOptions::default().with_checkpoint_interval(hours(1));
+    let job = folder.watch_logs(options).expect(["a"]);
+    // The first file is in a checkpoint at once, so that a crash cannot hide its rotation.
+    crate::support::eventually(|| job.job.report().checkpoints.count > 0);
+    job.stop();
+    for line in ["b", "c"] {
+        folder.rotate_into(".", line, false, false);
+    }
+    fs::remove_file(folder.path("app.log.2")).unwrap();
+    let error = folder.watch_logs(RunOptions::default()).error();
+    assert!(error.contains("lines may be lost"), "{error}");
+}
+
+#[test]
 fn an_unseen_rotation_that_may_be_a_backup_fails_a_watching_job() {
     let folder = LogFolder(tempfile::TempDir::new().unwrap());
     folder.append("app.log", "a\n");

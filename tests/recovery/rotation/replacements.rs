@@ -371,6 +371,21 @@ fn a_backup_outside_a_watched_pattern_repeats_no_line() {
         .expect(["app.log.2", "b", "app.log.1"])
         .stop();
 
+    // The backup has all of the log's text, and is newer than the rotated file.
+    for text in ["b\n", "b\nc\nd\n", "b\nb\nb\n"] {
+        let (folder, job) = reading(watch, "a\n");
+        job.stop();
+        folder.rotate_to(&["app.log.2"]);
+        folder.append("app.log", text);
+        std::thread::sleep(millis(15));
+        back_up(&folder);
+        folder.rename_log("app.log.1");
+        watch(&folder)
+            .expect(["app.log.2"])
+            .expect(text.lines())
+            .stop();
+    }
+
     // The original grows, and is compressed.
     let (folder, job) = reading(watch, "a\n");
     job.stop();

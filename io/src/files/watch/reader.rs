@@ -8,7 +8,7 @@
 //! changed for `SETTLE_TIME`. An *archive* is a compressed file. A *sample* is a checksum of both
 //! ends of a file's bytes.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -57,6 +57,8 @@ pub(super) struct Watcher<F, T> {
     is_unsettled: bool,
     /// Whether the job has given the notice that no file matches.
     has_reported_no_match: bool,
+    /// The notices of the previous poll, which are not given again while their cause lasts.
+    last_notices: HashSet<String>,
 }
 
 /// A file that has something to read.
@@ -85,6 +87,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
             next_poll: Timestamp::MIN,
             is_unsettled: false,
             has_reported_no_match: false,
+            last_notices: HashSet::new(),
         }
     }
 
@@ -195,9 +198,12 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         for loss in &poll_result.losses {
             chunk.report_loss(format_args!("{loss}"))?;
         }
-        for notice in poll_result.notices {
-            chunk.say(notice);
+        for notice in &poll_result.notices {
+            if !self.last_notices.contains(notice) {
+                chunk.say(notice);
+            }
         }
+        self.last_notices = poll_result.notices.into_iter().collect();
 
         let had_input = self.has_input();
         let recent_since = recent_since(&poll_result.entries);
@@ -221,7 +227,8 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
         }
         // Checkpoint as soon as the first log is found. A job that restarted without a checkpoint
         // could not tell that the log had been rotated in the meantime.
-        if self.follows() && !had_input && self.has_input() {
+        let may_be_log = !self.are_whole && self.catch_up.is_none();
+        if (self.follows() || may_be_log) && !had_input && self.has_input() {
             chunk.attempt().ask_for_checkpoint();
         }
 

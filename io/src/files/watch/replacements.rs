@@ -27,7 +27,7 @@ pub(super) fn rewritten(path: &Path) -> String {
     format!(
         "{} no longer starts with the text that was read, so it is read from its start as a new \
          file; if it was edited, its other lines are repeated, and if rotation has moved it to \
-         another folder, name that folder with `old_dir`",
+         another folder, its last lines may be lost unless `old_dir` names that folder",
         path.display()
     )
 }

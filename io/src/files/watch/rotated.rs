@@ -7,6 +7,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use panewise_sdk::time::Timestamp;
 
 use super::names::{Listing, regular_file};
 use super::rotation::{is_written_since, unreadable_archive_loss};
@@ -18,7 +21,7 @@ use crate::files::folder_of;
 pub(super) struct RotatedFiles {
     listing: Listing,
     /// The files, by the path that they are named after.
-    by_log: HashMap<PathBuf, Vec<FoundFile>>,
+    by_log: HashMap<PathBuf, Rc<[FoundFile]>>,
     /// The files that are recent enough to have the text of a missing file.
     pub(super) possible_copies: BTreeMap<PathBuf, FoundFile>,
     /// The log of each possible copy that was written after the log was last read.
@@ -42,19 +45,7 @@ impl RotatedFiles {
             return Ok(seen.is_start_of(&file)?.then_some(file));
         }
         let log = seen.log.as_ref().unwrap_or(&seen.piece.path);
-        let files = self.by_log.entry(log.clone());
-        let files = files.or_insert_with(|| {
-            let mut files = self.listing.numbered_files(log);
-            let mut folders = self.listing.subfolders(log);
-            folders.extend(old_dir.map(|folder| folder_of(log).join(folder)));
-            for folder in folders {
-                for file in self.listing.numbered_files_in(&folder, log) {
-                    self.logs_of_moved.insert(file.path.clone(), log.clone());
-                    files.push(file);
-                }
-            }
-            files
-        });
+        let files = self.files_of(log, old_dir);
         let own = files.iter().find(|file| is_own(file)).cloned();
         // An entry that has been rotated before says nothing about the log's newer files.
         let is_log = seen.log.is_none();
@@ -71,6 +62,32 @@ impl RotatedFiles {
             Some(file) if seen.is_start_of(&file)? => Ok(Some(file)),
             _ => Ok(None),
         }
+    }
+
+    /// Notes the files that a log has been rotated to after the time `since`.
+    pub(super) fn find_newer(&mut self, log: &Path, since: Timestamp, old_dir: Option<&Path>) {
+        let files = self.files_of(log, old_dir);
+        for file in files.iter().filter(|file| file.modified > since) {
+            self.possible_copies.insert(file.path.clone(), file.clone());
+            self.logs_of_newer.insert(file.path.clone(), log.into());
+        }
+    }
+
+    /// Returns the files that are named after a log.
+    fn files_of(&mut self, log: &Path, old_dir: Option<&Path>) -> Rc<[FoundFile]> {
+        let files = self.by_log.entry(log.into()).or_insert_with(|| {
+            let mut files = self.listing.numbered_files(log);
+            let mut folders = self.listing.subfolders(log);
+            folders.extend(old_dir.map(|folder| folder_of(log).join(folder)));
+            for folder in folders {
+                for file in self.listing.numbered_files_in(&folder, log) {
+                    self.logs_of_moved.insert(file.path.clone(), log.into());
+                    files.push(file);
+                }
+            }
+            files.into()
+        });
+        Rc::clone(files)
     }
 
     /// Describes the loss if an entry's missing log has been written to, and then rotated into a

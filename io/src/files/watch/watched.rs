@@ -88,6 +88,9 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             }
             result.entries.push(Tracked { seen, found });
         }
+        for (log, last_written) in absent_logs(entries) {
+            rotated.find_newer(log, last_written, self.old_dir);
+        }
         let mut new_files: Vec<FoundFile> = unclaimed.into_values().collect();
         new_files.sort_by(|left, right| left.path.cmp(&right.path));
         let copies = rotated.possible_copies.values().cloned();
@@ -113,6 +116,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         let superseded = moves.follow()?;
         let may_return = moves.may_return.into_iter().map(Tracked::not_yet_found);
         let mut unmatched = Vec::new();
+        let mut missing_logs = HashSet::new();
         for (index, mut entry) in std::mem::take(&mut result.entries).into_iter().enumerate() {
             if superseded.contains(&index) {
                 continue;
@@ -120,6 +124,11 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
             if index >= first_new && !entry.seen.is_live {
                 unmatched.extend(entry.found);
                 continue;
+            }
+            let Tracked { seen, found } = &entry;
+            let was_read = seen.read_end().offset > 0;
+            if found.is_none() && was_read && seen.log.is_none() && !seen.is_retired() {
+                missing_logs.insert(seen.piece.path.clone());
             }
             let is_truncated = truncated.contains(&index);
             if entry.found.is_some()
@@ -130,6 +139,7 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         let mut unseen = UnseenRotations {
             logs_of_newer: &rotated.logs_of_newer,
+            missing_logs,
             old_dir: self.old_dir,
             allows_duplicates: self.allows_duplicates,
             result: &mut result,
@@ -166,6 +176,24 @@ impl<T, F: Decode<T>> WatchPoll<'_, F, T> {
         }
         !is_truncated && (!seen.is_retired() || seen.size > 0)
     }
+}
+
+/// Returns each log that had been rotated and not yet created again at the previous poll, with the
+/// latest modification time of its files.
+fn absent_logs(entries: &[Seen]) -> HashMap<&Path, Timestamp> {
+    let mut logs: HashMap<&Path, Timestamp> = HashMap::new();
+    for seen in entries {
+        if let Some(log) = &seen.log {
+            let latest = logs.entry(log).or_insert(seen.modified);
+            *latest = seen.modified.max(*latest);
+        }
+    }
+    for seen in entries {
+        if !logs.is_empty() && seen.log.is_none() && !seen.is_retired() {
+            logs.remove(&*seen.piece.path);
+        }
+    }
+    logs
 }
 
 fn forget_oldest_retired(entries: &mut Vec<Tracked>) {

@@ -101,7 +101,7 @@ pub(super) fn is_written_since(file: &FoundFile, time: Timestamp) -> bool {
 }
 
 /// Returns when a file was created, if the file system records that.
-pub(super) fn created(file: &FoundFile) -> Option<Timestamp> {
+fn created(file: &FoundFile) -> Option<Timestamp> {
     let (_, created) = file.identity;
     created
 }
