@@ -23,6 +23,9 @@ pub(super) const JSON: &str = "arrow.json";
 /// and the milliseconds, each as an unsigned little-endian integer.
 pub(super) const INTERVAL: &str = "parquet.interval";
 
+/// The metadata key by which the `parquet` crate's writer knows that times of day are in UTC.
+const TIME_IN_UTC: &str = "adjusted_to_utc";
+
 /// Returns the Arrow schema in which a file's rows are read. The result depends only on the Parquet
 /// schema, and not on any Arrow schema that the file's writer has stored.
 pub(super) fn to_arrow(schema: &SchemaDescriptor) -> Result<Schema> {
@@ -64,9 +67,21 @@ fn leaf_to_arrow(field: &Field, column: &ColumnDescriptor) -> Field {
         with_extension(field, JSON)
     } else if column.converted_type() == ConvertedType::INTERVAL {
         with_extension(field, INTERVAL)
+    } else if matches!(column.logical_type_ref(), Some(LogicalType::Time(time)) if time.is_adjusted_to_u_t_c)
+    {
+        in_utc(field)
     } else {
         field
     }
+}
+
+/// Marks a field of times of day as being in UTC.
+pub(super) fn in_utc(field: Field) -> Field {
+    field.with_metadata([(TIME_IN_UTC.to_owned(), String::new())])
+}
+
+pub(super) fn is_in_utc(field: &Field) -> bool {
+    field.metadata().contains_key(TIME_IN_UTC)
 }
 
 pub(super) fn with_extension(mut field: Field, name: &str) -> Field {

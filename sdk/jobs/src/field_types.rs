@@ -9,6 +9,7 @@
 use std::collections::HashMap;
 
 use arrow_schema::{DataType, Field, FieldRef, Fields, TimeUnit};
+use rust_decimal::Decimal;
 
 /// The most digits of a decimal column.
 pub(crate) const DECIMAL_DIGITS: u8 = 38;
@@ -20,6 +21,12 @@ pub(crate) const DEFAULT_SCALE: i8 = 18;
 const MARK_KEY: &str = "panewise:mark";
 /// The mark of a field of a source that has only text, such as CSV.
 const UNTYPED_TEXT: &str = "untyped";
+/// The mark of a computed duration, which is written as text.
+const DURATION: &str = "duration";
+/// The mark of a decimal that is written in a formula.
+const LITERAL: &str = "literal";
+/// The mark of a decimal column that also has quotients or other computed doubles.
+const WITH_QUOTIENTS: &str = "with_quotients";
 
 /// What a source knows about the types of its fields.
 #[derive(Clone, Default)]
@@ -55,6 +62,29 @@ pub(crate) fn instant() -> FieldRef {
         TimeUnit::Microsecond,
         Some("UTC".into()),
     ))
+}
+
+/// Returns the type of a computed duration.
+pub(crate) fn duration() -> FieldRef {
+    marked(DataType::Utf8View, DURATION)
+}
+
+/// Returns whether a type is Parquet's `INTERVAL`.
+pub(crate) fn is_interval(field: &Field) -> bool {
+    field.extension_type_name() == Some("parquet.interval")
+}
+
+/// Returns whether the values of a type act as durations.
+pub(crate) fn is_duration(field: &Field) -> bool {
+    has_mark(field, DURATION) || is_interval(field)
+}
+
+/// Returns whether a type is that of a date, with or without a time of day.
+pub(crate) fn is_date_or_timestamp(field: &Field) -> bool {
+    matches!(
+        field.data_type(),
+        DataType::Date32 | DataType::Timestamp(..)
+    )
 }
 
 fn marked(data_type: DataType, mark: &str) -> FieldRef {
@@ -141,10 +171,24 @@ impl Double {
     }
 }
 
-/// Returns whether a type is that of an input's decimal column, with more digits than a double has.
-fn is_long_stored_decimal(field: &Field) -> bool {
+/// Returns whether a type is a decimal whose values may have more digits than a double has.
+fn is_long_decimal(field: &Field) -> bool {
     let is_long = matches!(field.data_type(), DataType::Decimal128(digits, _) if u32::from(*digits) > f64::DIGITS);
-    is_long && !field.name().is_empty()
+    is_long && !has_mark(field, LITERAL)
+}
+
+/// Returns whether a type is a decimal of which some values are quotients, which must be rounded.
+pub(crate) fn has_quotients(field: &Field) -> bool {
+    has_mark(field, WITH_QUOTIENTS)
+}
+
+/// Returns the type of a decimal that is written in a formula.
+pub(crate) fn literal(number: Decimal) -> FieldRef {
+    let field = decimal(number.scale() as i8);
+    if number.mantissa().unsigned_abs() >= 10_u128.pow(f64::DIGITS) {
+        return field;
+    }
+    marked(field.data_type().clone(), LITERAL)
 }
 
 pub(crate) fn decimal(scale: i8) -> FieldRef {
@@ -172,6 +216,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
         return Some(typed(DataType::Int64));
     }
     match (scale_of(a), scale_of(b)) {
+        _ if has_quotients(a) || has_quotients(b) => Some(Double::Quotient.field()),
         (Some(a), Some(b)) => Some(decimal(scale(a, b))),
         (a_scale, b_scale) => {
             let are_numbers =
@@ -185,24 +230,33 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
 pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
     match (a.data_type(), b.data_type()) {
         (DataType::Null, _) => Some(b),
-        (a_type, b_type)
-            if b_type.is_null() || (a_type == b_type && Double::of(&a) == Double::of(&b)) =>
-        {
-            Some(a)
+        (_, DataType::Null) => Some(a),
+        (DataType::Decimal128(..), DataType::Decimal128(..)) if a.metadata() != b.metadata() => {
+            common_number(&a, &b)
         }
-        (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => {
-            let is_computed = |field| Double::of(field).is_some_and(Double::is_computed);
-            let must_keep_digits = is_long_stored_decimal(&a) || is_long_stored_decimal(&b);
-            if (is_computed(&a) || is_computed(&b)) && !must_keep_digits {
-                Some(Double::Computed.field())
-            } else if a_type.is_floating() || b_type.is_floating() {
-                // Some of these values only pass through, and must not be rounded.
-                Some(Double::Inferred.field())
-            } else {
-                number_from(&a, &b, i8::max)
-            }
-        }
+        (a_type, b_type) if a_type == b_type && Double::of(&a) == Double::of(&b) => Some(a),
+        _ if is_duration(&a) && is_duration(&b) => Some(if is_interval(&a) { a } else { b }),
+        (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => common_number(&a, &b),
         _ => None,
+    }
+}
+
+/// Returns the [`common_type`] of two numeric types that differ.
+fn common_number(a: &Field, b: &Field) -> Option<FieldRef> {
+    let either = |test: fn(&Field) -> bool| test(a) || test(b);
+    let is_computed =
+        either(|field| has_quotients(field) || Double::of(field).is_some_and(Double::is_computed));
+    if is_computed && either(is_long_decimal) {
+        let scales = [a, b].into_iter().filter_map(scale_of);
+        let field = decimal(scales.fold(DEFAULT_SCALE, i8::max));
+        Some(marked(field.data_type().clone(), WITH_QUOTIENTS))
+    } else if is_computed {
+        Some(Double::Computed.field())
+    } else if either(|field| field.data_type().is_floating()) {
+        // Some of these values only pass through, and must not be rounded.
+        Some(Double::Inferred.field())
+    } else {
+        number_from(a, b, i8::max)
     }
 }
 

@@ -27,6 +27,7 @@ mod steps;
 mod stored;
 mod table;
 mod value;
+mod verbatim;
 mod yaml;
 
 pub use command::{Command, JobArgs, main};

@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 
 use crate::value::Value;
 use crate::value::row::Row;
+use crate::verbatim::decoded;
 
 /// The way to serialize a decimal number that has digits after its point, or that does not fit in
 /// an `i64`.
@@ -160,6 +161,10 @@ impl Serialize for OutputValue<'_> {
                 serializer.collect_seq(items.iter().map(|value| OutputValue { value, style }))
             }
             Value::Map(row) => serialize_row(row, style, serializer),
+            Value::Verbatim(_) => {
+                let value = &decoded(value);
+                OutputValue { value, style }.serialize(serializer)
+            }
         }
     }
 }

@@ -80,12 +80,22 @@ fn map_runs(
 
 /// Returns a row in the form in which a step may keep it in state. That form depends on `revision`,
 /// the version of the rules for stored values that the job first started with.
-pub(crate) fn stored_row(row: &TableRow, revision: &StateRevision) -> Row {
+fn stored_row(row: &TableRow, revision: &StateRevision) -> Row {
     let row = row.batch().row(row.index());
     if is_first_revision(revision) {
         row.map_values(Value::to_first_revision)
     } else {
         row
+    }
+}
+
+/// Returns the [`stored_row`] for a built-in step that passes the row on without reading its
+/// fields. Its [verbatim](crate::verbatim) values are not decoded.
+pub(crate) fn carried_row(row: &TableRow, revision: &StateRevision) -> Row {
+    if is_first_revision(revision) {
+        stored_row(row, revision)
+    } else {
+        row.batch().verbatim_row(row.index())
     }
 }
 
@@ -178,7 +188,7 @@ impl Rows {
             window_zone,
             ..
         } = self;
-        let keyed = Self::new(table, RowSchema::default()).into_keyed();
+        let keyed = Self::new(table, RowSchema::default()).keyed_by(carried_row);
         Self {
             table: from_keyed(apply(keyed)),
             key_names,
@@ -203,11 +213,14 @@ impl Rows {
 
     /// Returns each row with the key of the `combine` that produced it, or with null.
     pub(crate) fn into_keyed(self) -> PCollection<(Value, Row)> {
+        self.keyed_by(stored_row)
+    }
+
+    fn keyed_by(self, to_row: fn(&TableRow, &StateRevision) -> Row) -> PCollection<(Value, Row)> {
         let revision = self.table.pipeline().state_revision();
         self.table
             .map_batches("to_rows", Mapping::Values, move |input| {
-                let pair =
-                    |row: &TableRow| (row.batch().key(row.index()), stored_row(row, &revision));
+                let pair = |row: &TableRow| (row.batch().key(row.index()), to_row(row, &revision));
                 Ok(Batch {
                     values: input.values.iter().map(pair).collect(),
                     columns: input.columns,

@@ -20,8 +20,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::value::Value;
 use crate::value::row::Row;
+use crate::value::{Value, Verbatim};
 
 /// A value that is stored together with the name of its variant.
 #[derive(Serialize, Deserialize)]
@@ -42,6 +42,7 @@ enum Tagged {
     /// A number of microseconds.
     Duration(i64),
     Map(Arc<Row>),
+    Verbatim(Arc<Verbatim>),
 }
 
 impl Serialize for Value {
@@ -68,6 +69,7 @@ impl Serialize for Value {
             Self::Time(time, Some(zone)) => Tagged::ZonedTime(*time, *zone),
             Self::Duration(micros) => Tagged::Duration(*micros),
             Self::Map(row) => Tagged::Map(Arc::clone(row)),
+            Self::Verbatim(verbatim) => Tagged::Verbatim(Arc::clone(verbatim)),
         };
         tagged.serialize(serializer)
     }
@@ -119,6 +121,7 @@ impl<'de> Visitor<'de> for StoredValueVisitor {
             Tagged::ZonedTime(time, zone) => Value::Time(time, Some(zone)),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),
+            Tagged::Verbatim(verbatim) => Value::Verbatim(verbatim),
         };
         Ok(value)
     }

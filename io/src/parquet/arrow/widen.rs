@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_schema::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, TimeUnit};
 
 use super::{Misfit, key_and_value, type_name};
-use crate::parquet::types::{INTERVAL, JSON, UUID, with_extension};
+use crate::parquet::types::{INTERVAL, JSON, UUID, in_utc, is_in_utc, with_extension};
 
 /// Returns the fields in their *stored form*, in which equivalent Arrow types are replaced by the
 /// one type that the Parquet sink writes. For example, all text becomes `Utf8View`. Every field is
@@ -23,6 +23,7 @@ fn stored_field(name: &str, field: &Field) -> Field {
         (Some(UUID), DataType::FixedSizeBinary(16)) => with_extension(stored, UUID),
         (Some(JSON), DataType::Utf8View) => with_extension(stored, JSON),
         (Some(INTERVAL), DataType::FixedSizeBinary(12)) => with_extension(stored, INTERVAL),
+        (_, DataType::Time32(_) | DataType::Time64(_)) if is_in_utc(field) => in_utc(stored),
         _ => stored,
     }
 }
@@ -110,7 +111,11 @@ fn widen_field(one: &Field, other: &Field) -> Result<Field, Misfit> {
             type_name(other)
         )));
     };
-    Ok(Field::new(one.name(), data_type, one.is_nullable()))
+    let wider = Field::new(one.name(), data_type, one.is_nullable());
+    if is_in_utc(one) && is_in_utc(other) {
+        return Ok(in_utc(wider));
+    }
+    Ok(wider)
 }
 
 fn widen_scalar(one: &DataType, other: &DataType) -> Option<DataType> {

@@ -84,7 +84,7 @@ fn take_partitions(
     // A batch has `records` if it holds each row as a map, as for JSON input.
     if batch.records.is_some() {
         batch = RowBatch::from_rows((0..batch.len).map(|index| {
-            let mut row = batch.row(index);
+            let mut row = batch.verbatim_row(index);
             row.fields.retain(|(field, _)| is_kept(field));
             has_empty_row |= row.fields.is_empty();
             row
@@ -162,7 +162,7 @@ impl FileLayout<'_> {
             parts = parts.with_window_files(records.info().strategy.lateness);
             // One file for each window needs all rows to reach a single writer. They are sent as
             // `Row`s, which can be serialized to cross between processes.
-            let rows = records.map(|row| row.batch().row(row.index()));
+            let rows = records.map(|row| row.batch().verbatim_row(row.index()));
             records = to_table(rows.reshuffle_locally().parallelism(1));
         }
         if self.partition_by.is_empty() {

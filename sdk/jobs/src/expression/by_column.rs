@@ -21,6 +21,7 @@ use super::operators::get_member;
 use super::tree::Node;
 use crate::table::{Column, Selection};
 use crate::value::Value;
+use crate::verbatim::decoded;
 
 /// The evaluation of an expression for some rows.
 #[derive(Clone, Copy)]
@@ -181,12 +182,21 @@ impl<'a> ColumnFrame<'a> {
         {
             return Some(column.take(positions));
         }
-        self.apply(std::slice::from_ref(parent), |values| match &values[0] {
+        let member_of = |parent: &Value| match parent {
             Value::Map(row) => row
                 .get(name)
                 .cloned()
                 .or(self.allows_missing.then_some(Value::Null)),
             other => get_member(other, name).ok().cloned(),
-        })
+        };
+        if let Column::Constant(parent) = parent {
+            return member_of(parent).map(Column::Constant);
+        }
+        // The member keeps its stored form, in case it is only passed on.
+        let members = (0..self.rows.len()).map(|row| match parent.verbatim(row) {
+            encoded @ Value::Verbatim(_) => member_of(&decoded(&encoded)),
+            parent => member_of(&parent),
+        });
+        Some(Column::from_values(members.collect::<Option<_>>()?))
     }
 }

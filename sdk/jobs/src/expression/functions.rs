@@ -378,8 +378,8 @@ fn date_part(args: &[Value], extract: fn(DateTime<FixedOffset>) -> i64) -> CallR
     Ok(extract(local_time(time, zone)?).into())
 }
 
-/// Evaluates a call such as `getHours(value, zone)`. A time is treated as in [`date_part`]. A
-/// duration gives its total length in whole units of `unit_seconds`.
+/// Evaluates a call such as `getHours(value, zone)`. A time is treated as in [`date_part`], and a
+/// time of day needs no zone. A duration gives its total length in whole units of `unit_seconds`.
 fn time_part(
     args: &[Value],
     unit_seconds: i64,
@@ -387,6 +387,10 @@ fn time_part(
 ) -> CallResult {
     match args[0] {
         Value::Duration(micros) => Ok((micros / MICROS_PER_SECOND / unit_seconds).into()),
+        Value::Text(_, _, TextType::TimeOfDay) if args.len() == 1 => {
+            let time = DateTime::UNIX_EPOCH + args[0].time_of_day()?;
+            Ok(extract(time.into()).into())
+        }
         _ => date_part(args, extract),
     }
 }

@@ -108,12 +108,12 @@ fn as_operand(column: &Column, other: &Column, len: usize) -> Option<Column> {
     let Column::Constant(constant) = column else {
         return Some(column.clone());
     };
-    // One value that is not empty shows the locale of all rows of `other`. The exception is
-    // `Column::Values`, whose rows can have different locales.
+    // One value that is not empty shows the locale of all rows of `other`. The exceptions are
+    // the untyped columns, whose rows can have different locales.
     let sample = (0..len)
         .map(|row| other.value(row))
         .find(|value| !value.is_empty())?;
-    if matches!(other, Column::Values(_)) && !other.is_numeric() {
+    if matches!(other, Column::Values(_) | Column::Verbatim(_)) && !other.is_numeric() {
         return None;
     }
     quantity_to_compare(constant, &sample)

@@ -173,9 +173,7 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         {
             Ok(a.eq_ignore_ascii_case(b))
         }
-        (Text(..), Text(..)) if hint == TextHint::Implicit && has_time_of_day(a, b) => {
-            Ok(a.time_of_day()? == b.time_of_day()?)
-        }
+        (Text(..), Text(..)) if has_time_of_day(a, b) => Ok(a.time_of_day()? == b.time_of_day()?),
         // Different texts can still be the same number or time, as `1.5` and `1.50` are.
         // `spelled_number` and `spelled_time` parse text, but give `None` for a likely identifier
         // such as `007`.

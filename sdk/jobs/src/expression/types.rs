@@ -11,14 +11,15 @@
 //! the type of a number that is computed from two operands, given a function that combines their
 //! scales.
 
-use arrow_schema::{DataType, FieldRef};
+use arrow_schema::{DataType, Field, FieldRef};
 use cel::common::ast::operators as names;
 
 use super::functions::TEXT_FUNCTIONS;
 use super::operators::{Operator, TextHint};
 use super::tree::Node;
 use crate::field_types::{
-    DEFAULT_SCALE, Double, common_type, decimal, instant, member_type, number_from, typed,
+    DEFAULT_SCALE, Double, common_type, decimal, duration, instant, is_date_or_timestamp,
+    is_duration, literal, member_type, number_from, typed,
 };
 use crate::value::Value;
 
@@ -36,7 +37,7 @@ pub(super) fn type_of(node: &Node, fields: FieldTypes<'_>) -> Option<FieldRef> {
     let data_type = match node {
         Node::Field(path) => return fields(path),
         Node::Constant(Value::Number(number)) if number.scale() > 0 => {
-            return Some(decimal(number.scale() as i8));
+            return Some(literal(*number));
         }
         Node::Constant(Value::Number(_)) => DataType::Int64,
         Node::Constant(Value::Float(_)) => return Some(Double::Inferred.field()),
@@ -64,8 +65,6 @@ fn type_of_operator(
     [a, b]: &[Node; 2],
     fields: FieldTypes<'_>,
 ) -> Option<FieldRef> {
-    let is_duration =
-        |node: &Node| matches!(node, Node::Call(function, _) if function.name == "duration");
     let number =
         |scale: fn(i8, i8) -> i8| number_from(&*type_of(a, fields)?, &*type_of(b, fields)?, scale);
     match operator {
@@ -74,8 +73,23 @@ fn type_of_operator(
         }
         // With a hint in the syntax that an operand is text, `+` joins text.
         Operator::Add if hint != TextHint::None => Some(typed(DataType::Utf8View)),
-        Operator::Add | Operator::Subtract if is_duration(a) != is_duration(b) => Some(instant()),
-        Operator::Add | Operator::Subtract | Operator::Remainder => number(i8::max),
+        Operator::Add | Operator::Subtract => {
+            let [a, b] = [a, b].map(|node| type_of(node, fields));
+            let count = |test: fn(&Field) -> bool| {
+                [&a, &b]
+                    .into_iter()
+                    .flatten()
+                    .filter(|field| test(field))
+                    .count()
+            };
+            match count(is_duration) {
+                2 => Some(duration()),
+                1 => Some(instant()),
+                _ if count(is_date_or_timestamp) > 0 => Some(duration()),
+                _ => number_from(&*a?, &*b?, i8::max),
+            }
+        }
+        Operator::Remainder => number(i8::max),
         // A product's scale is the sum of its operands' scales. But `DEFAULT_SCALE` is only a
         // generous guess for numbers that come from text, so nothing is added to it.
         Operator::Multiply => number(|a, b| {
@@ -108,6 +122,7 @@ fn type_of_call(name: &str, arguments: &[Node], fields: FieldTypes<'_>) -> Optio
         // `dyn` returns its argument. It wraps the value of a job file's variable, `${NAME}`.
         ("dyn", _) => return first(),
         ("timestamp" | "timestamp_ms" | "parseTime", _) => return Some(instant()),
+        ("duration", _) => return Some(duration()),
         ("round", [_, Node::Constant(decimals)]) => {
             return Some(decimal(decimals.number().ok()?.try_into().ok()?));
         }

@@ -10,6 +10,8 @@
 //! rows that share one `RowBatch`. A `Batch` is the SDK's bundle of elements. Its `columns` are not
 //! fields of the rows: they hold the elements' event times, windows and panes.
 
+use std::sync::Arc;
+
 use arrow_schema::DataType;
 use panewise::batch::{Batch, Mapping};
 use panewise::{Error, Result};
@@ -21,7 +23,7 @@ use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
 use crate::field_types::{item_type, typed};
 use crate::row_schema::RowSchema;
-use crate::rows::{Rows, WindowStatus, to_table};
+use crate::rows::{Rows, WindowStatus, carried_row, to_table};
 use crate::table::{Selection, TableRow};
 use crate::value::Value;
 
@@ -157,8 +159,10 @@ impl Transform for Explode {
 
         let name = name.to_owned();
         let list = list.clone();
-        let exploded = rows.into_collection().try_flat_map(move |row| {
-            let items = list.evaluate_as((&row).into(), |list| list.items())?;
+        let revision = rows.table.pipeline().state_revision();
+        let exploded = rows.table.try_flat_map(move |row| {
+            let items = items_of(&list, &row)?;
+            let row = carried_row(&row, &revision);
             let name = name.clone();
             Ok::<_, Error>((0..items.len()).map(move |index| {
                 let mut row = row.clone();
@@ -172,6 +176,17 @@ impl Transform for Explode {
             ..Rows::new(to_table(exploded), schema)
         })
     }
+}
+
+/// Returns the items of a row's list. If `list` is just a field, its items keep their stored form.
+fn items_of(list: &Expression, row: &TableRow) -> Result<Arc<[Value]>> {
+    if let Some([name]) = list.bare_path.as_deref()
+        && let Some(column) = row.batch().column(name)
+        && let Value::List(items) = column.verbatim(row.index())
+    {
+        return Ok(items);
+    }
+    list.evaluate_as(row.into(), |list| list.items())
 }
 
 /// The `flatten` step, which gives the union of its input and the outputs of the named steps.

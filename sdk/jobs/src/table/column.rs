@@ -18,6 +18,7 @@ use super::from_arrow::ArrowColumn;
 use super::numbers::Numbers;
 use crate::json;
 use crate::value::Value;
+use crate::verbatim::{decoded, has_verbatim};
 
 /// The length of the longest text that an Arrow string view holds in itself, after the four bytes
 /// that hold its length.
@@ -47,6 +48,8 @@ pub(crate) enum Column {
     Nested(Arc<RowBatch>, UInt32Array),
     /// Values that may be of different variants of `Value`.
     Values(Arc<[Value]>),
+    /// Values of which some are [verbatim](crate::verbatim), and are decoded where they are used.
+    Verbatim(Arc<[Value]>),
 }
 
 /// Returns the values of an array at the given positions. A null position gives null.
@@ -108,7 +111,28 @@ impl Column {
             .map(Self::Floats),
             _ => None,
         };
-        typed.unwrap_or_else(|| Self::Values(values.into()))
+        typed.unwrap_or_else(|| Self::untyped(values.into()))
+    }
+
+    /// Returns a column that holds the values as they are.
+    pub(super) fn untyped(values: Arc<[Value]>) -> Self {
+        if values.iter().any(has_verbatim) {
+            Self::Verbatim(values)
+        } else {
+            Self::Values(values)
+        }
+    }
+
+    /// Returns the value in a row, with its [verbatim](crate::verbatim) parts not decoded.
+    pub(crate) fn verbatim(&self, row: usize) -> Value {
+        match self {
+            Self::Verbatim(values) => values[row].clone(),
+            Self::Arrow(column) => column.verbatim(row),
+            Self::Nested(batch, rows) if rows.is_valid(row) => {
+                batch.verbatim_row(rows.value(row) as usize).into()
+            }
+            _ => self.value(row),
+        }
     }
 
     /// Returns the value in a row. A field that the row lacks is null.
@@ -117,6 +141,7 @@ impl Column {
         match self {
             Self::Constant(value) => value.clone(),
             Self::Values(values) => values[row].clone(),
+            Self::Verbatim(values) => decoded(&values[row]),
             Self::Arrow(column) => column.value(row),
             _ if self.nulls().is_some_and(|nulls| nulls.is_null(row)) => Value::Null,
             Self::Text(texts, locale) => {
@@ -145,7 +170,7 @@ impl Column {
             Self::Booleans(booleans) => booleans.nulls(),
             Self::Json(raw, _) => raw.nulls(),
             Self::Nested(_, rows) => rows.nulls(),
-            Self::Constant(_) | Self::Arrow(_) | Self::Values(_) => None,
+            Self::Constant(_) | Self::Arrow(_) | Self::Values(_) | Self::Verbatim(_) => None,
         }
     }
 
@@ -170,6 +195,7 @@ impl Column {
             Self::Nested(batch, rows) => Self::Nested(Arc::clone(batch), rows.slice(start, len)),
             Self::Values(values) if len == values.len() => self.clone(),
             Self::Values(values) => Self::Values(values[start..start + len].into()),
+            Self::Verbatim(values) => Self::Verbatim(values[start..start + len].into()),
         }
     }
 
@@ -190,8 +216,8 @@ impl Column {
             Self::Arrow(column) if rows.null_count() == 0 => Self::Arrow(column.take(rows)),
             _ => {
                 let value_at =
-                    |row: Option<u32>| row.map_or(Value::Null, |row| self.value(row as usize));
-                Self::Values(rows.iter().map(value_at).collect())
+                    |row: Option<u32>| row.map_or(Value::Null, |row| self.verbatim(row as usize));
+                Self::untyped(rows.iter().map(value_at).collect())
             }
         }
     }

@@ -71,7 +71,7 @@ impl Column {
                 let nulls = nulls_unless(len, |row| !values[row].is_empty());
                 Numbers::try_build(len, nulls, |row| Number::from_value(&values[row]))
             }
-            Self::Booleans(_) | Self::Times(..) | Self::Nested(..) => None,
+            Self::Booleans(_) | Self::Times(..) | Self::Nested(..) | Self::Verbatim(_) => None,
         }
     }
 

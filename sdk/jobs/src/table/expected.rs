@@ -6,19 +6,23 @@
 use std::sync::Arc;
 
 use arrow_array::{
-    ArrayRef, FixedSizeBinaryArray, Float32Array, Float64Array, StringViewArray, new_null_array,
+    ArrayRef, Decimal128Array, FixedSizeBinaryArray, Float32Array, Float64Array, StringViewArray,
+    new_null_array,
 };
 use arrow_schema::{DataType, Field};
 
 use super::from_arrow::JSON_EXTENSION;
-use super::intervals;
-use crate::field_types::Double;
+use crate::field_types::{Double, has_quotients, is_interval};
 use crate::record::to_json;
-use crate::value::Value;
+use crate::value::{Value, Verbatim, interval};
 use panewise::io::TextType;
 
 /// The least magnitude from which a double cannot hold any fraction.
 const MIN_WITHOUT_FRACTION: f64 = (1_u64 << (f64::MANTISSA_DIGITS - 1)) as f64;
+
+/// The least mantissa of a number that is taken for an inexact quotient. Its 20 digits are more
+/// than a double has.
+const MIN_QUOTIENT_MANTISSA: i128 = 10_i128.pow(19);
 
 /// Converts each value that is not null. Returns `None` as soon as `convert` does.
 pub(super) fn all<'a, T>(
@@ -53,12 +57,19 @@ pub(super) fn to_expected(values: &[&Value], expected: &Field, is_fixed: bool) -
             };
             Some(Arc::new(Float64Array::from(all(values, convert)?)))
         }
+        &DataType::Decimal128(digits, scale) if is_fixed && has_quotients(expected) => {
+            let mantissas = all(values, |value| mantissa_at(value, scale.try_into().ok()?))?;
+            let decimals = Decimal128Array::from(mantissas);
+            let decimals = decimals.with_precision_and_scale(digits, scale).ok()?;
+            decimals.validate_decimal_precision(digits).ok()?;
+            Some(Arc::new(decimals))
+        }
         _ if expected.extension_type_name() == Some(JSON_EXTENSION) => {
-            let texts = all(values, |value| to_json(value).ok())?;
+            let texts = all(values, json_text)?;
             Some(Arc::new(StringViewArray::from_iter(texts)))
         }
-        &DataType::FixedSizeBinary(size) if intervals::is_interval(expected) => {
-            let bytes = all(values, intervals::to_bytes)?.into_iter();
+        &DataType::FixedSizeBinary(size) if is_interval(expected) => {
+            let bytes = all(values, interval::to_bytes)?.into_iter();
             Some(Arc::new(
                 FixedSizeBinaryArray::try_from_sparse_iter_with_size(bytes, size).ok()?,
             ))
@@ -68,6 +79,29 @@ pub(super) fn to_expected(values: &[&Value], expected: &Field, is_fixed: bool) -
         }
         _ => None,
     }
+}
+
+/// Returns the digits of a number that has `scale` decimals. Only a number that is as long as a
+/// quotient is rounded.
+fn mantissa_at(value: &Value, scale: u32) -> Option<i128> {
+    let Ok(Value::Number(number)) = value.to_numeric() else {
+        return None;
+    };
+    let rounded = number.round_dp(scale);
+    if rounded != number && number.mantissa().abs() < MIN_QUOTIENT_MANTISSA {
+        return None;
+    }
+    let factor = 10_i128.checked_pow(scale.checked_sub(rounded.scale())?)?;
+    rounded.mantissa().checked_mul(factor)
+}
+
+fn json_text(value: &Value) -> Option<String> {
+    if let Value::Verbatim(verbatim) = value
+        && let Verbatim::Json(text, _) = &**verbatim
+    {
+        return Some(text.to_string());
+    }
+    to_json(value).ok()
 }
 
 /// Returns the 32-bit float that prints as a number.

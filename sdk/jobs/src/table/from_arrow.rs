@@ -34,11 +34,12 @@ use panewise::io::{Locale, TextType};
 use panewise::time::{Timestamp, Zone};
 use rust_decimal::Decimal;
 
-use super::column::{Column, parse_json};
-use super::intervals;
+use super::column::Column;
 use super::numbers::{Number, Numbers};
-use crate::value::Value;
+use crate::field_types::is_interval;
 use crate::value::row::Row;
+use crate::value::{Value, Verbatim};
+use crate::verbatim::{decoded, has_verbatim};
 
 pub(super) const UUID_EXTENSION: &str = "arrow.uuid";
 pub(super) const JSON_EXTENSION: &str = "arrow.json";
@@ -215,10 +216,9 @@ fn bytes(bytes: &[u8], field: &Field) -> Value {
     )
 }
 
-/// Returns text as a value. Text in a JSON column is parsed, if it is valid.
 fn text(text: &str, field: &Field) -> Value {
-    if field.extension_type_name() == Some(JSON_EXTENSION) && crate::json::parse(text).is_some() {
-        return parse_json(text.as_bytes(), Locale::default());
+    if field.extension_type_name() == Some(JSON_EXTENSION) {
+        return Verbatim::Json(text.into(), Locale::default()).into();
     }
     text.into()
 }
@@ -231,7 +231,7 @@ fn list(item_field: &Field, items: &dyn Array) -> Value {
     )
 }
 
-/// Returns the value in one row of an array.
+/// Returns the value in one row of an array. JSON and intervals are not decoded.
 fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
     if array.is_null(row) {
         return Value::Null;
@@ -275,8 +275,8 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
         DataType::Binary => bytes(array.as_binary::<i32>().value(row), field),
         DataType::LargeBinary => bytes(array.as_binary::<i64>().value(row), field),
         DataType::BinaryView => bytes(array.as_binary_view().value(row), field),
-        DataType::FixedSizeBinary(_) if intervals::is_interval(field) => {
-            intervals::from_bytes(array.as_fixed_size_binary().value(row))
+        DataType::FixedSizeBinary(_) if is_interval(field) => {
+            Verbatim::Interval(array.as_fixed_size_binary().value(row).into()).into()
         }
         DataType::FixedSizeBinary(_) => bytes(array.as_fixed_size_binary().value(row), field),
         DataType::Timestamp(unit, zone) => timestamp(count_at(array, row), *unit, zone.is_some()),
@@ -334,6 +334,15 @@ pub(crate) fn unsupported_type(data_type: &DataType) -> Option<&DataType> {
 
 impl ArrowColumn {
     pub(super) fn value(&self, row: usize) -> Value {
+        let value = self.verbatim(row);
+        if has_verbatim(&value) {
+            return decoded(&value);
+        }
+        value
+    }
+
+    /// Implements [`Column::verbatim`].
+    pub(super) fn verbatim(&self, row: usize) -> Value {
         let mut value = value_at(&self.field, &self.array, row);
         if self.locale != Locale::default() {
             value.localize(self.locale);

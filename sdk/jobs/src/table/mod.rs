@@ -11,7 +11,6 @@ pub(crate) mod convert;
 #[cfg(feature = "parquet")]
 mod expected;
 pub(crate) mod from_arrow;
-pub(crate) mod intervals;
 #[cfg(feature = "parquet")]
 mod kinds;
 pub(crate) mod numbers;
@@ -27,6 +26,7 @@ use panewise::batch::RowRef;
 
 use crate::value::Value;
 use crate::value::row::{Row, RowOrigin};
+use crate::verbatim::decoded;
 pub(crate) use column::Column;
 pub(crate) use selection::Selection;
 
@@ -75,7 +75,7 @@ impl RowBatch {
         let records: Arc<[Value]> = rows.into_iter().map(Value::from).collect();
         Self {
             len: records.len(),
-            records: Some(Column::Values(records)),
+            records: Some(Column::untyped(records)),
             ..Self::default()
         }
     }
@@ -124,8 +124,8 @@ impl RowBatch {
         if let Some(column) = self.column(name) {
             return (!column.is_absent(index)).then(|| column.value(index));
         }
-        match self.records.as_ref()?.value(index) {
-            Value::Map(record) => record.get(name).cloned(),
+        match self.records.as_ref()?.verbatim(index) {
+            Value::Map(record) => record.get(name).map(decoded),
             _ => None,
         }
     }
@@ -149,7 +149,7 @@ impl RowBatch {
             return Some(first.plus(offset));
         }
         match &self.records {
-            Some(Column::Values(records)) => match &records[index] {
+            Some(Column::Values(records) | Column::Verbatim(records)) => match &records[index] {
                 Value::Map(record) => record.origin.clone(),
                 _ => None,
             },
@@ -166,18 +166,29 @@ impl RowBatch {
 
     /// Returns one row with all of its fields.
     pub(crate) fn row(&self, index: usize) -> Row {
-        let mut row = match self.records.as_ref().map(|records| records.value(index)) {
+        self.row_by(index, Column::value)
+    }
+
+    /// Returns one row with all of its fields, whose [verbatim](crate::verbatim) values are not
+    /// decoded.
+    pub(crate) fn verbatim_row(&self, index: usize) -> Row {
+        self.row_by(index, Column::verbatim)
+    }
+
+    fn row_by(&self, index: usize, value_at: impl Fn(&Column, usize) -> Value) -> Row {
+        let record = self.records.as_ref();
+        let mut row = match record.map(|records| value_at(records, index)) {
             Some(Value::Map(record)) => {
                 let mut row = Arc::unwrap_or_clone(record);
                 for (name, column) in &self.columns {
-                    row.set(name, column.value(index));
+                    row.set(name, value_at(column, index));
                 }
                 row
             }
             _ => self
                 .columns
                 .iter()
-                .map(|(name, column)| (name.clone(), column.value(index)))
+                .map(|(name, column)| (name.clone(), value_at(column, index)))
                 .collect(),
         };
         row.origin = self.origin(index);

@@ -36,6 +36,7 @@ use super::{Column, Selection, TableRow};
 use crate::field_types::{DECIMAL_DIGITS, Double, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
+use crate::verbatim::decoded;
 
 /// The output that rows are converted for.
 #[derive(Default)]
@@ -326,8 +327,17 @@ impl ArrowTarget {
                 field,
             });
         }
+        if values
+            .iter()
+            .any(|value| matches!(value, Value::Verbatim(_)))
+        {
+            let values: Vec<Value> = values.iter().copied().map(decoded).collect();
+            return self.values(name, &values.iter().collect::<Vec<_>>(), expected);
+        }
         match values.iter().copied().find(|value| **value != Value::Null) {
-            None | Some(Value::Null) => Some(Converted::new(name, NullArray::new(values.len()))),
+            None | Some(Value::Null | Value::Verbatim(_)) => {
+                Some(Converted::new(name, NullArray::new(values.len())))
+            }
             Some(Value::Bool(_)) => {
                 let booleans = all(values, |value| {
                     if let Value::Bool(boolean) = value {
@@ -341,7 +351,16 @@ impl ArrowTarget {
             Some(Value::Number(_) | Value::Float(_) | Value::Text(_, _, TextType::Number)) => {
                 self.numbers(name, values)
             }
-            Some(Value::Text(_, _, text_type)) => Self::texts(name, values, *text_type),
+            Some(Value::Text(_, _, text_type)) => {
+                let mut converted = Self::texts(name, values, *text_type)?;
+                if *text_type == TextType::TimeOfDay
+                    && let Some(expected) = expected.filter(|field| field.data_type().is_temporal())
+                {
+                    // The metadata says whether the times are in UTC.
+                    converted.wanted.set_metadata(expected.metadata().clone());
+                }
+                Some(converted)
+            }
             Some(Value::Time(_, zone)) => {
                 let micros = all(values, |value| match value {
                     Value::Time(time, other) if other == zone => Some(time.as_micros()),
@@ -388,7 +407,7 @@ impl ArrowTarget {
                 }
             }
             _ => {
-                let values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
+                let values: Vec<Value> = (0..len).map(|row| column.verbatim(row)).collect();
                 self.values(name, &values.iter().collect::<Vec<_>>(), expected)
                     .ok_or_else(|| mixed_types(name))?
             }
@@ -507,7 +526,7 @@ pub(crate) fn to_record_batch(rows: &[TableRow], target: &ArrowTarget) -> Result
     }
     let whole: Vec<Row> = rows
         .iter()
-        .map(|row| row.batch().row(row.index()))
+        .map(|row| row.batch().verbatim_row(row.index()))
         .collect();
     let columns = target.fields(&whole.iter().map(Some).collect::<Vec<_>>(), &|name| {
         target.expected_type(name)

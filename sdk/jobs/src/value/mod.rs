@@ -6,6 +6,7 @@
 //! order of day and month, and time zone. A failed conversion returns a message for the job's
 //! author.
 
+pub(crate) mod interval;
 pub(crate) mod key;
 pub(crate) mod quantity;
 pub(crate) mod row;
@@ -20,6 +21,7 @@ use compact_str::{CompactString, ToCompactString};
 use panewise::io::{Locale, TextType};
 use panewise::time::{Spelling, Timestamp, Zone};
 use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
 
 use crate::value::row::Row;
 
@@ -56,6 +58,21 @@ pub enum Value {
     List(Arc<[Value]>),
     /// A nested row.
     Map(Arc<Row>),
+    /// A value in the form that its input stored. Only the built-in steps that pass rows on
+    /// unchanged ever hold this variant.
+    #[doc(hidden)]
+    Verbatim(Arc<Verbatim>),
+}
+
+/// A value of a Parquet column whose stored form says more than its [`Value`] does.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verbatim {
+    /// The text of a `JSON` value, with the locale of its input. The text `null` is not a missing
+    /// value, and `2.50` is not `2.5`.
+    Json(CompactString, Locale),
+    /// The bytes of an `INTERVAL`, in which 24 hours are not one day.
+    Interval(Vec<u8>),
 }
 
 /// Implements `From<type>` for [`Value`] with the function that follows each type.
@@ -79,6 +96,7 @@ impl_from! {
     &str => |text: &str| CompactString::from(text).into(),
     String => |text: String| CompactString::from(text).into(),
     Timestamp => |time| Self::Time(time, None),
+    Verbatim => |verbatim: Verbatim| Self::Verbatim(verbatim.into()),
     Row => |row: Row| Self::Map(row.into()),
 }
 
@@ -307,6 +325,11 @@ impl Value {
             {
                 *current = locale_for(*text_type, locale);
             }
+            Self::Verbatim(verbatim) => {
+                if let Verbatim::Json(_, current) = Arc::make_mut(verbatim) {
+                    *current = locale;
+                }
+            }
             Self::Time(_, zone @ None) => *zone = locale.times.zone,
             _ => {}
         }
@@ -369,6 +392,7 @@ impl Hash for Value {
             Self::Duration(micros) => micros.hash(state),
             Self::List(items) => items.hash(state),
             Self::Map(row) => row.hash(state),
+            Self::Verbatim(verbatim) => verbatim.hash(state),
         }
     }
 }
@@ -386,6 +410,7 @@ impl fmt::Debug for Value {
             Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
             Self::List(items) => write!(f, "{items:?}"),
             Self::Map(row) => write!(f, "{row:?}"),
+            Self::Verbatim(verbatim) => write!(f, "{verbatim:?}"),
         }
     }
 }

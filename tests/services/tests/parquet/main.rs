@@ -1,6 +1,7 @@
 //! Reading and writing Parquet by column, against DuckDB, whose Python package must be installed.
 
 mod job_files;
+mod job_values;
 mod reading;
 mod stored;
 mod writing;

@@ -19,9 +19,8 @@ use serde::{Deserialize, Serialize};
 
 use super::sum::ExactSum;
 use crate::expression::{Expression, FromBareName};
-use crate::field_types::{instant, number_from, typed};
+use crate::field_types::{duration, instant, is_duration, number_from, typed};
 use crate::row_schema::RowSchema;
-use crate::table::intervals::is_interval;
 use crate::value::Value;
 
 /// One of the `fields` of a `combine`. Every aggregate skips empty values.
@@ -79,6 +78,13 @@ impl Aggregate {
     pub(super) fn result_type(&self, schema: &RowSchema) -> Option<FieldRef> {
         match self {
             Self::Count(_) | Self::CountDistinct(_) => Some(typed(DataType::Int64)),
+            Self::Sum(argument) | Self::Mean(argument)
+                if argument
+                    .value_type(schema)
+                    .is_some_and(|field| is_duration(&field)) =>
+            {
+                Some(duration())
+            }
             Self::Mean(_) => Some(typed(DataType::Float64)),
             Self::Sum(argument) => {
                 let argument = argument.value_type(schema)?;
@@ -86,11 +92,14 @@ impl Aggregate {
                 number_from(&argument, &argument, i8::max)
             }
             Self::Min(argument) | Self::Max(argument) => match argument.value_type(schema)? {
-                field if field.data_type().is_numeric() || is_interval(&field) => Some(field),
+                field if field.data_type().is_numeric() || is_duration(&field) => Some(field),
                 field
                     if matches!(
                         field.data_type(),
-                        DataType::Date32 | DataType::Timestamp(_, None)
+                        DataType::Date32
+                            | DataType::Timestamp(_, None)
+                            | DataType::Time32(_)
+                            | DataType::Time64(_)
                     ) =>
                 {
                     Some(field)
@@ -121,6 +130,7 @@ impl Aggregate {
                 Value::Text(text, ..) if text.eq_ignore_ascii_case("false") => Ok(Value::Null),
                 _ => Ok(true.into()),
             },
+            Self::Sum(_) | Self::Mean(_) if matches!(value, Value::Duration(_)) => Ok(value),
             // `unrounded` fails for text that has more digits than a decimal can hold.
             Self::Sum(_) | Self::Mean(_) => match value.unrounded()?.to_numeric()? {
                 Value::Float(bits) if !f64::from_bits(bits).is_finite() => {
@@ -129,6 +139,7 @@ impl Aggregate {
                 number => Ok(number),
             },
             Self::Min(_) | Self::Max(_) if is_local_time(&value) => Ok(value),
+            Self::Min(_) | Self::Max(_) if is_time_of_day(&value) => Ok(value),
             // A quantity is a number, a time or a duration.
             Self::Min(_) | Self::Max(_) => match value.unrounded()?.to_quantity()? {
                 time @ Value::Time(instant, _) if keeps_dates => {
@@ -168,6 +179,10 @@ fn is_local_time(value: &Value) -> bool {
     matches!(text.as_bytes(), [b'0'..=b'9', _, _, _, b'-', ..])
 }
 
+fn is_time_of_day(value: &Value) -> bool {
+    matches!(value, Value::Text(_, _, TextType::TimeOfDay))
+}
+
 /// Returns text as a date, if the text has no time of day. `instant` is the time that it names.
 fn as_date(value: &Value, instant: Timestamp) -> Option<Value> {
     let Value::Text(text, locale, TextType::Plain) = value else {
@@ -185,6 +200,9 @@ fn as_date(value: &Value, instant: Timestamp) -> Option<Value> {
 /// Orders two inputs of `min` or `max`, or returns `None` if they cannot be ordered.
 fn compare(a: &Value, b: &Value) -> Option<Ordering> {
     match (a, b) {
+        _ if is_time_of_day(a) || is_time_of_day(b) => {
+            Some(a.time_of_day().ok()?.cmp(&b.time_of_day().ok()?))
+        }
         // The standard texts of dates and local date-times sort in order of time.
         (Value::Text(a, ..), Value::Text(b, ..)) => Some(a.cmp(b)),
         (Value::Text(..), _) => a.to_quantity().ok()?.compare_quantity(b),

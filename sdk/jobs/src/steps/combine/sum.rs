@@ -15,6 +15,9 @@ use crate::value::Value;
 
 const MAX_DECIMAL_SCALE: i32 = Decimal::MAX_SCALE as i32;
 
+/// The scale under which durations are summed, in microseconds. No number has this scale.
+const DURATION_SCALE: i32 = i32::MIN;
+
 /// The total of the numbers that have one scale. Checkpoints store this as a tuple of the scale,
 /// the count of such numbers, and the sum of their mantissas.
 type Subtotal = (i32, i64, i128);
@@ -96,12 +99,12 @@ fn long_decimal(mantissa: &BigInt, scale: usize) -> Value {
 }
 
 impl ExactSum {
-    /// Adds a decimal or a float, as [`Value::to_numeric`] gives, if `weight` is 1, and retracts it
-    /// if `weight` is -1.
+    /// Adds a decimal, a float or a duration if `weight` is 1, and retracts it if `weight` is -1.
     pub(super) fn add(&mut self, value: &Value, weight: i64) {
         let digits = match value {
             Value::Number(number) => Some((number.scale() as i32, number.mantissa())),
             Value::Float(bits) => digits_of(f64::from_bits(*bits)),
+            Value::Duration(micros) => Some((DURATION_SCALE, (*micros).into())),
             _ => None,
         };
         if let Some((scale, mantissa)) = digits {
@@ -215,6 +218,9 @@ impl ExactSum {
         else {
             return Ok(Decimal::ZERO.into());
         };
+        if least_scale == DURATION_SCALE {
+            return Self::duration(&subtotals, 1);
+        }
         if let Some(total) = Self::decimal_total(&subtotals, scale) {
             return Ok(total.into());
         }
@@ -233,6 +239,24 @@ impl ExactSum {
         })
     }
 
+    /// Returns a sum of durations, divided by `divisor` and rounded down to a microsecond.
+    fn duration(subtotals: &[Subtotal], divisor: i64) -> Result<Value> {
+        let &[(_, _, micros)] = subtotals else {
+            return Err(
+                Error::failed("a `sum` or `mean` has met both numbers and durations")
+                    .help("correct the input, or first remove the odd rows with a `filter`"),
+            );
+        };
+        let micros = micros.checked_div_euclid(divisor.into());
+        match micros.and_then(|micros| micros.try_into().ok()) {
+            Some(micros) => Ok(Value::Duration(micros)),
+            None => Err(
+                Error::failed("a sum of durations is longer than 290,000 years")
+                    .help("sum `getSeconds(FIELD)` instead"),
+            ),
+        }
+    }
+
     /// Returns the sum at the given scale, if it can be computed in 128 bits and fits in a
     /// `Decimal`.
     fn decimal_total(subtotals: &[Subtotal], scale: i32) -> Option<Decimal> {
@@ -246,9 +270,13 @@ impl ExactSum {
         Decimal::try_from_i128_with_scale(total, scale.try_into().ok()?).ok()
     }
 
-    /// Returns the mean as a float, or null if there are no numbers.
+    /// Returns the mean as a float or a duration, or null if there are no values.
     pub(super) fn mean(&self) -> Result<Value> {
-        let count: i64 = self.subtotals().iter().map(|&(_, count, _)| count).sum();
+        let subtotals = self.subtotals();
+        let count: i64 = subtotals.iter().map(|&(_, count, _)| count).sum();
+        if let Some((DURATION_SCALE, ..)) = subtotals.first() {
+            return Self::duration(&subtotals, count);
+        }
         let mean = match self.total()? {
             Value::Number(total) => total.checked_div(count.into()).map(Value::nearest_float),
             total => total

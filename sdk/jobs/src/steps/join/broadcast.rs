@@ -126,7 +126,7 @@ impl Lookup {
         matches.remove("");
         let rows = elements
             .iter()
-            .map(|row| row.batch().row(row.index()))
+            .map(|row| row.batch().verbatim_row(row.index()))
             .collect();
         let mut by_view = HashMap::default();
         if matches.values().all(|positions| positions.len() == 1) {

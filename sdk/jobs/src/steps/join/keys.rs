@@ -20,7 +20,7 @@ use panewise::combine::Distinct;
 use panewise::prelude::*;
 
 use crate::expression::Expression;
-use crate::rows::stored_row;
+use crate::rows::carried_row;
 use crate::table::{Column, Selection, TableRow};
 use crate::value::key::{KeyRule, ambiguous_keys, is_first_revision};
 use crate::value::row::Row;
@@ -120,7 +120,7 @@ pub(super) fn key_rows(
                 keys.push((texts, tag));
             }
         }
-        let rows = input.values.iter().map(|row| stored_row(row, &revision));
+        let rows = input.values.iter().map(|row| carried_row(row, &revision));
         Ok(Batch {
             values: keys.into_iter().zip(rows).collect(),
             columns: input.columns,

@@ -2,21 +2,16 @@
 //! YAML). An interval has 12 bytes: its months, its days and its milliseconds.
 #![cfg_attr(not(feature = "parquet"), allow(dead_code))]
 
-use arrow_schema::Field;
 use compact_str::format_compact;
 use rust_decimal::Decimal;
 
-use crate::value::Value;
+use super::{Value, Verbatim};
 
 const MILLIS_PER_DAY: i64 = 86_400_000;
 
-pub(crate) fn is_interval(field: &Field) -> bool {
-    field.extension_type_name() == Some("parquet.interval")
-}
-
 /// Returns an interval as a duration, in which a day has 24 hours. A month has no fixed length, so
 /// an interval with months becomes text, such as `14 months 3 days 90.5 seconds`.
-pub(super) fn from_bytes(bytes: &[u8]) -> Value {
+pub(crate) fn from_bytes(bytes: &[u8]) -> Value {
     let &[months, days, millis] = bytes.as_chunks().0 else {
         return Value::Null;
     };
@@ -32,8 +27,12 @@ pub(super) fn from_bytes(bytes: &[u8]) -> Value {
 }
 
 /// Reverses [`from_bytes`]. Returns `None` for a value that is no interval.
-pub(super) fn to_bytes(value: &Value) -> Option<Vec<u8>> {
+pub(crate) fn to_bytes(value: &Value) -> Option<Vec<u8>> {
     let counts = match value {
+        Value::Verbatim(verbatim) => match &**verbatim {
+            Verbatim::Interval(bytes) => return Some(bytes.clone()),
+            Verbatim::Json(..) => return None,
+        },
         Value::Duration(micros) if micros % 1000 == 0 => {
             let millis = micros / 1000;
             [0, millis / MILLIS_PER_DAY, millis % MILLIS_PER_DAY]
