@@ -119,3 +119,26 @@ fn the_log_that_logrotate_sets_aside_in_the_middle_of_a_rotation_is_read() {
     folder.append("app.log", "b\n");
     folder.follow().expect(names).expect(["b"]).stop();
 }
+
+#[test]
+fn a_log_that_appears_and_is_rotated_between_runs_is_read_from_its_start() {
+    for (pattern, has_other_log) in [("*.log", true), ("*.log", false), ("app.log", false)] {
+        let folder = LogFolder(tempfile::TempDir::new().unwrap());
+        let follow = || {
+            let source = Text::new(folder.path(pattern)).follow();
+            folder.read_with(source, RunOptions::default())
+        };
+        if has_other_log {
+            folder.append("app.log.9", "before the first start\n");
+            std::thread::sleep(millis(15));
+            folder.append("other.log", "a\n");
+            follow().expect(["a"]).stop();
+        } else {
+            follow().stop();
+        }
+        folder.rotate_to(&["app.log.2", "app.log.1"]);
+        folder.append("app.log", "b\n");
+        follow().expect(["app.log.2", "app.log.1", "b"]).stop();
+        follow().stop();
+    }
+}

@@ -21,7 +21,7 @@ use super::content::ContentCache;
 use super::gaps::PendingGap;
 use super::names::{Listing, numbering};
 use super::old_dirs::{OldDirs, Search};
-use super::rotation::{Before, LogPoll};
+use super::rotation::{Before, LogPoll, is_written_since};
 use super::seen::{FoundFile, Identity, Seen};
 use super::{PollResult, Tracked, live_files, unreadable_at};
 use crate::files::selection::Selection;
@@ -40,8 +40,8 @@ pub(super) struct Follower {
     contents: ContentCache,
     /// The gaps in rotation counters that may still close, by the path of their log.
     pending_gaps: HashMap<PathBuf, PendingGap>,
-    /// Whether a poll of this run has succeeded.
-    has_polled: bool,
+    /// Whether a poll of this run has succeeded, or the job has resumed from a checkpoint.
+    pub(super) has_polled: bool,
     /// Whether the user accepts that a file which may be a backup is read.
     pub(super) allows_duplicates: bool,
 }
@@ -188,6 +188,10 @@ impl Follower {
         let mut reserved: HashSet<Identity> = snapshot.live.keys().copied().collect();
         reserved.extend(logs.values().flat_map(|entries| inputs(entries)));
 
+        // A log that has appeared since the previous poll was written no earlier than this time.
+        let latest_date = logs.values().flatten().map(Seen::date).max();
+        let latest_date = latest_date.unwrap_or(Timestamp::MIN);
+
         let mut poll_result = PollResult::default();
         for (log, entries) in logs {
             for own in inputs(&entries) {
@@ -195,16 +199,21 @@ impl Follower {
                     reserved.remove(&own);
                 }
             }
-            // The numbered files of a new log were rotated earlier, and are not read. A source
-            // without wildcards that has polled before is an exception: it was already waiting for
-            // this log, so the numbered files are new input.
-            let is_new_log = entries.is_empty() && !(self.has_polled && log == path);
             let mut unclaimed = snapshot.numbered[&log].clone();
             unclaimed.retain(|file| !reserved.contains(&file.identity));
+            // The numbered files of a new log are not read if they were rotated before the job's
+            // first start. But a log may also appear and be rotated between two polls.
+            let mut before = Before::new(&entries);
+            let mut is_new_log = entries.is_empty();
+            if is_new_log && self.has_polled {
+                before.horizon = latest_date;
+                let is_recent = |file| is_written_since(file, latest_date);
+                is_new_log = log != path && !unclaimed.iter().any(is_recent);
+            }
             let first_entry = poll_result.entries.len();
             let poll = LogPoll {
                 log: &log,
-                before: Before::new(&entries),
+                before,
                 entries: entries.into_iter().map(Tracked::not_yet_found).collect(),
                 live_file: live_by_path.get(&*log).map(|&file| file.clone()),
                 numbered: &snapshot.numbered[&log],

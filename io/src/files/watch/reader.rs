@@ -143,6 +143,7 @@ impl<T: Element, F: Decode<T>> Watcher<F, T> {
     fn find_files(&mut self, chunk: &Chunk<'_, T>) -> Result<PollResult> {
         match &mut self.follower {
             Some(follower) => {
+                follower.has_polled |= chunk.attempt().restored > 0;
                 follower.allows_duplicates = chunk.attempt().allows_duplicates;
                 follower.poll(&self.files.path, &self.entries, chunk.now())
             }

@@ -66,7 +66,7 @@ pub(super) struct Before {
     live: Option<Seen>,
     /// The log's latest known modification time. An unclaimed file that was last written before
     /// this time is not new, and is left alone.
-    horizon: Timestamp,
+    pub(super) horizon: Timestamp,
     /// The files that had entries.
     identities: HashSet<Identity>,
     /// Whether any entry was for a file to read.
