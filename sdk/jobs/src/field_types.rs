@@ -182,6 +182,13 @@ pub(crate) fn has_quotients(field: &Field) -> bool {
     has_mark(field, WITH_QUOTIENTS)
 }
 
+/// Returns the type of a decimal that [has quotients](has_quotients), and values of `a` and `b`.
+fn with_quotients(a: &Field, b: &Field) -> FieldRef {
+    let scales = [a, b].into_iter().filter_map(scale_of);
+    let field = decimal(scales.fold(DEFAULT_SCALE, i8::max));
+    marked(field.data_type().clone(), WITH_QUOTIENTS)
+}
+
 /// Returns the type of a decimal that is written in a formula.
 pub(crate) fn literal(number: Decimal) -> FieldRef {
     let field = decimal(number.scale() as i8);
@@ -216,7 +223,7 @@ pub(crate) fn number_from(a: &Field, b: &Field, scale: impl Fn(i8, i8) -> i8) ->
         return Some(typed(DataType::Int64));
     }
     match (scale_of(a), scale_of(b)) {
-        _ if has_quotients(a) || has_quotients(b) => Some(Double::Quotient.field()),
+        (Some(_), Some(_)) if has_quotients(a) || has_quotients(b) => Some(with_quotients(a, b)),
         (Some(a), Some(b)) => Some(decimal(scale(a, b))),
         (a_scale, b_scale) => {
             let are_numbers =
@@ -234,6 +241,12 @@ pub(crate) fn common_type(a: FieldRef, b: FieldRef) -> Option<FieldRef> {
         (DataType::Decimal128(..), DataType::Decimal128(..)) if a.metadata() != b.metadata() => {
             common_number(&a, &b)
         }
+        // Times of day are in UTC only if those of both types are, which the metadata says.
+        (time @ (DataType::Time32(_) | DataType::Time64(_)), other)
+            if time == other && a.metadata() != b.metadata() =>
+        {
+            Some(typed(time.clone()))
+        }
         (a_type, b_type) if a_type == b_type && Double::of(&a) == Double::of(&b) => Some(a),
         _ if is_duration(&a) && is_duration(&b) => Some(if is_interval(&a) { a } else { b }),
         (a_type, b_type) if a_type.is_numeric() && b_type.is_numeric() => common_number(&a, &b),
@@ -247,9 +260,7 @@ fn common_number(a: &Field, b: &Field) -> Option<FieldRef> {
     let is_computed =
         either(|field| has_quotients(field) || Double::of(field).is_some_and(Double::is_computed));
     if is_computed && either(is_long_decimal) {
-        let scales = [a, b].into_iter().filter_map(scale_of);
-        let field = decimal(scales.fold(DEFAULT_SCALE, i8::max));
-        Some(marked(field.data_type().clone(), WITH_QUOTIENTS))
+        Some(with_quotients(a, b))
     } else if is_computed {
         Some(Double::Computed.field())
     } else if either(|field| field.data_type().is_floating()) {

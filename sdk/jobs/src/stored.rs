@@ -21,7 +21,8 @@ use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::value::row::Row;
-use crate::value::{Value, Verbatim};
+use crate::value::{StoredForm, Value};
+use crate::verbatim::from_stored;
 
 /// A value that is stored together with the name of its variant.
 #[derive(Serialize, Deserialize)]
@@ -42,7 +43,7 @@ enum Tagged {
     /// A number of microseconds.
     Duration(i64),
     Map(Arc<Row>),
-    Verbatim(Arc<Verbatim>),
+    Verbatim(StoredForm),
 }
 
 impl Serialize for Value {
@@ -69,7 +70,7 @@ impl Serialize for Value {
             Self::Time(time, Some(zone)) => Tagged::ZonedTime(*time, *zone),
             Self::Duration(micros) => Tagged::Duration(*micros),
             Self::Map(row) => Tagged::Map(Arc::clone(row)),
-            Self::Verbatim(verbatim) => Tagged::Verbatim(Arc::clone(verbatim)),
+            Self::Verbatim(verbatim) => Tagged::Verbatim(verbatim.stored.clone()),
         };
         tagged.serialize(serializer)
     }
@@ -121,7 +122,7 @@ impl<'de> Visitor<'de> for StoredValueVisitor {
             Tagged::ZonedTime(time, zone) => Value::Time(time, Some(zone)),
             Tagged::Duration(micros) => Value::Duration(micros),
             Tagged::Map(row) => Value::Map(row),
-            Tagged::Verbatim(verbatim) => Value::Verbatim(verbatim),
+            Tagged::Verbatim(stored) => from_stored(stored),
         };
         Ok(value)
     }

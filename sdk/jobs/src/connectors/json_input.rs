@@ -27,6 +27,7 @@ use crate::record::Record;
 use crate::rows::Rows;
 use crate::steps::Reader;
 use crate::table::{Column, RowBatch, TableRow};
+use crate::value::Value;
 use crate::value::row::Row;
 
 /// The most rows that are sampled to choose the columns of a CSV or Parquet output.
@@ -111,7 +112,8 @@ fn read_json<F: JsonItems + Decode<Record> + Default>(
 }
 
 /// Returns those of the input's first rows that pass `filters`, the conditions of the `filter`
-/// steps that directly follow the `read`.
+/// steps that directly follow the `read`. If a field is null in all of those rows, the other rows
+/// follow with just that field, to show its type.
 fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expression]) -> Vec<Row> {
     let passes = |row: &Row| {
         filters.iter().all(|filter| {
@@ -121,7 +123,7 @@ fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expres
             )
         })
     };
-    let mut kept = Vec::new();
+    let mut rows_read: Vec<Row> = Vec::new();
     let mut count = 0;
     let mut blocks = 0;
     // An input that cannot be read is reported when the job runs.
@@ -129,14 +131,32 @@ fn first_rows<F: Decode<TableRow>>(files: &Files<F, TableRow>, filters: &[Expres
         let wanted = rows.iter().take(MAX_ROWS_FOR_SCHEMA - count);
         count += wanted.len();
         blocks += 1;
-        kept.extend(
-            wanted
-                .map(|row| row.batch().row(row.index()))
-                .filter(passes),
-        );
+        rows_read.extend(wanted.map(|row| row.batch().row(row.index())));
         count < MAX_ROWS_FOR_SCHEMA && blocks < MAX_BLOCKS_FOR_SCHEMA
     });
+    let (mut kept, dropped): (Vec<Row>, Vec<Row>) = rows_read.into_iter().partition(passes);
+    let untyped = always_null_fields(&kept);
+    for row in dropped {
+        let fields = row.fields.into_iter();
+        let typed: Row = fields.filter(|(name, _)| untyped.contains(name)).collect();
+        if !typed.fields.is_empty() {
+            kept.push(typed);
+        }
+    }
     kept
+}
+
+/// Returns the fields that some of the rows have, but only as null.
+fn always_null_fields(rows: &[Row]) -> BTreeSet<CompactString> {
+    let fields = || rows.iter().flat_map(|row| &row.fields);
+    let nulls = fields().filter(|(_, value)| *value == Value::Null);
+    let mut names: BTreeSet<_> = nulls.map(|(name, _)| name.clone()).collect();
+    for (name, value) in fields() {
+        if *value != Value::Null {
+            names.remove(name);
+        }
+    }
+    names
 }
 
 /// Detects a misspelt name among the `optional` fields, which the job reads only within the

@@ -388,7 +388,12 @@ fn time_part(
     match args[0] {
         Value::Duration(micros) => Ok((micros / MICROS_PER_SECOND / unit_seconds).into()),
         Value::Text(_, _, TextType::TimeOfDay) if args.len() == 1 => {
-            let time = DateTime::UNIX_EPOCH + args[0].time_of_day()?;
+            let since_midnight = args[0].time_of_day()?;
+            // The end of the day, 24:00:00, has the hour 24.
+            if unit_seconds == 3600 {
+                return Ok(since_midnight.num_hours().into());
+            }
+            let time = DateTime::UNIX_EPOCH + since_midnight;
             Ok(extract(time.into()).into())
         }
         _ => date_part(args, extract),

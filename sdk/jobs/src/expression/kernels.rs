@@ -23,6 +23,7 @@ use crate::table::Column;
 use crate::table::column::MAX_INLINE_BYTES;
 use crate::table::numbers::{Number, Numbers};
 use crate::value::Value;
+use crate::value::key::is_uuid;
 
 /// The least count of seconds that has too many digits to be a date such as 20130131.
 const MIN_UNAMBIGUOUS_SECONDS: i64 = 100_000_000;
@@ -182,11 +183,19 @@ fn equal(operands: &[Column; 2], hint: TextHint, len: usize) -> Option<BooleanBu
             // bytes would be wrong.
             let has_other_spellings = constant.time().is_ok()
                 || constant.looks_like_date()
+                || constant.spelled_time_of_day().is_some()
                 || (hint == TextHint::None && constant.spelled_number().is_some());
             if has_other_spellings {
                 return None;
             }
-            (equal_text(texts, wanted), texts.nulls().cloned())
+            let values = if hint != TextHint::Explicit && is_uuid(wanted) {
+                BooleanBuffer::collect_bool(len, |row| {
+                    texts.value(row).eq_ignore_ascii_case(wanted)
+                })
+            } else {
+                equal_text(texts, wanted)
+            };
+            (values, texts.nulls().cloned())
         }
         (_, Value::Number(_)) => compare(operands, len, Ordering::is_eq)?,
         _ => return None,

@@ -21,7 +21,7 @@ use super::EvalError;
 use crate::errors::unknown_name;
 use crate::value::Value;
 use crate::value::Value::{Bool, Duration, Float, List, Map, Null, Number, Text, Time};
-use crate::value::key::KeyRule;
+use crate::value::key::{KeyRule, is_uuid};
 use crate::value::quantity::{MIN_PRECISE_DECIMAL, to_float};
 
 /// The evidence in an expression's syntax that an operand is text, from weakest to strongest.
@@ -167,17 +167,18 @@ fn equal(a: &Value, b: &Value, hint: TextHint) -> Result<bool, String> {
         _ if a.is_empty() || b.is_empty() => Ok(a.is_empty() && b.is_empty()),
         (Text(a_text, _, _), Text(b_text, _, _)) if a_text == b_text => Ok(true),
         (Text(..), Text(..)) if hint == TextHint::Explicit => Ok(false),
+        (Text(a, ..), Text(b, ..)) if is_uuid(a) => Ok(a.eq_ignore_ascii_case(b)),
         // A literal stands for a value of the other operand's type.
-        (Text(a, _, TextType::Uuid), Text(b, ..)) | (Text(b, ..), Text(a, _, TextType::Uuid))
-            if hint == TextHint::Implicit =>
-        {
-            Ok(a.eq_ignore_ascii_case(b))
+        (Text(..), Text(..)) if hint == TextHint::Implicit && has_time_of_day(a, b) => {
+            Ok(a.time_of_day()? == b.time_of_day()?)
         }
-        (Text(..), Text(..)) if has_time_of_day(a, b) => Ok(a.time_of_day()? == b.time_of_day()?),
         // Different texts can still be the same number or time, as `1.5` and `1.50` are.
         // `spelled_number` and `spelled_time` parse text, but give `None` for a likely identifier
         // such as `007`.
         (Text(..), Text(..)) => {
+            if let Some(order) = order_times_of_day(a, b) {
+                return Ok(order.is_eq());
+            }
             if hint == TextHint::None
                 && let (Some(a), Some(b)) = (a.spelled_number(), b.spelled_number())
             {
@@ -214,6 +215,11 @@ fn has_time_of_day(a: &Value, b: &Value) -> bool {
     [a, b]
         .iter()
         .any(|value| matches!(value, Text(_, _, TextType::TimeOfDay)))
+}
+
+/// Orders two texts, if both are written as times of day.
+fn order_times_of_day(a: &Value, b: &Value) -> Option<Ordering> {
+    Some(a.spelled_time_of_day()?.cmp(&b.spelled_time_of_day()?))
 }
 
 /// Compares two lists item by item. An error in any pair of items fails the comparison, even after
@@ -275,6 +281,7 @@ fn compare(
         _ if a.is_empty() || b.is_empty() => None,
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
         _ if has_time_of_day(a, b) => Some(a.time_of_day()?.cmp(&b.time_of_day()?)),
+        _ if order_times_of_day(a, b).is_some() => order_times_of_day(a, b),
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Implicit)
             if quantity_to_compare(a, b).is_err() && quantity_to_compare(b, a).is_err() =>
         {

@@ -19,7 +19,7 @@ use super::operators::{Operator, TextHint};
 use super::tree::Node;
 use crate::field_types::{
     DEFAULT_SCALE, Double, common_type, decimal, duration, instant, is_date_or_timestamp,
-    is_duration, literal, member_type, number_from, typed,
+    is_duration, is_untyped_text, literal, member_type, number_from, typed,
 };
 use crate::value::Value;
 
@@ -85,7 +85,11 @@ fn type_of_operator(
             match count(is_duration) {
                 2 => Some(duration()),
                 1 => Some(instant()),
-                _ if count(is_date_or_timestamp) > 0 => Some(duration()),
+                // The other operand may be a duration, unless it is known to be a time or is text.
+                _ if count(is_date_or_timestamp) > 0 => {
+                    let are_times = count(is_date_or_timestamp) + count(is_untyped_text) == 2;
+                    (matches!(operator, Operator::Subtract) && are_times).then(duration)
+                }
                 _ => number_from(&*a?, &*b?, i8::max),
             }
         }

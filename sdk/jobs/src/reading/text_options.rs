@@ -42,6 +42,7 @@ impl TextOptions {
         match value {
             _ if self.missing.is_empty() => false,
             Value::Text(text, ..) => self.is_missing(text),
+            Value::Verbatim(verbatim) => self.is_missing_value(&verbatim.decoded),
             Value::Number(_) | Value::Float(_) => {
                 self.is_missing(&value.text()) || self.missing.iter().any(is_equal)
             }
@@ -82,7 +83,7 @@ impl TextOptions {
                 Column::Text(present.collect::<StringViewArray>(), *locale)
             }
             _ if (0..len).any(|row| self.is_missing_value(&column.value(row))) => {
-                let mut values: Vec<Value> = (0..len).map(|row| column.value(row)).collect();
+                let mut values: Vec<Value> = (0..len).map(|row| column.verbatim(row)).collect();
                 for value in &mut values {
                     self.apply_to(value);
                 }

@@ -26,6 +26,7 @@ use crate::row_schema::RowSchema;
 use crate::rows::{Rows, WindowStatus, carried_row, to_table};
 use crate::table::{Selection, TableRow};
 use crate::value::Value;
+use crate::verbatim::stored_items;
 
 /// The `filter` step, which keeps the rows for which its expression is true.
 #[derive(Deserialize)]
@@ -180,13 +181,25 @@ impl Transform for Explode {
 
 /// Returns the items of a row's list. If `list` is just a field, its items keep their stored form.
 fn items_of(list: &Expression, row: &TableRow) -> Result<Arc<[Value]>> {
-    if let Some([name]) = list.bare_path.as_deref()
-        && let Some(column) = row.batch().column(name)
-        && let Value::List(items) = column.verbatim(row.index())
+    if let Some(field) = verbatim_field(list, row)
+        && let Some(items) = stored_items(&field)
     {
-        return Ok(items);
+        return Ok(Arc::clone(items));
     }
     list.evaluate_as(row.into(), |list| list.items())
+}
+
+/// Returns a value without decoding it, if the expression is just a field, such as `order.items`.
+fn verbatim_field(expression: &Expression, row: &TableRow) -> Option<Value> {
+    let (name, members) = expression.bare_path.as_deref()?.split_first()?;
+    let mut value = row.batch().verbatim_field(row.index(), name)?;
+    for member in members {
+        let Value::Map(parent) = value else {
+            return None;
+        };
+        value = parent.get(member)?.clone();
+    }
+    Some(value)
 }
 
 /// The `flatten` step, which gives the union of its input and the outputs of the named steps.

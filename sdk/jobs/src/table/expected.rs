@@ -14,15 +14,11 @@ use arrow_schema::{DataType, Field};
 use super::from_arrow::JSON_EXTENSION;
 use crate::field_types::{Double, has_quotients, is_interval};
 use crate::record::to_json;
-use crate::value::{Value, Verbatim, interval};
+use crate::value::{StoredForm, Value, interval};
 use panewise::io::TextType;
 
 /// The least magnitude from which a double cannot hold any fraction.
 const MIN_WITHOUT_FRACTION: f64 = (1_u64 << (f64::MANTISSA_DIGITS - 1)) as f64;
-
-/// The least mantissa of a number that is taken for an inexact quotient. Its 20 digits are more
-/// than a double has.
-const MIN_QUOTIENT_MANTISSA: i128 = 10_i128.pow(19);
 
 /// Converts each value that is not null. Returns `None` as soon as `convert` does.
 pub(super) fn all<'a, T>(
@@ -81,24 +77,15 @@ pub(super) fn to_expected(values: &[&Value], expected: &Field, is_fixed: bool) -
     }
 }
 
-/// Returns the digits of a number that has `scale` decimals. Only a number that is as long as a
-/// quotient is rounded.
+/// Returns the digits of a number that is rounded to `scale` decimals.
 fn mantissa_at(value: &Value, scale: u32) -> Option<i128> {
-    let Ok(Value::Number(number)) = value.to_numeric() else {
-        return None;
-    };
-    let rounded = number.round_dp(scale);
-    if rounded != number && number.mantissa().abs() < MIN_QUOTIENT_MANTISSA {
-        return None;
-    }
+    let rounded = value.number().ok()?.round_dp(scale);
     let factor = 10_i128.checked_pow(scale.checked_sub(rounded.scale())?)?;
     rounded.mantissa().checked_mul(factor)
 }
 
 fn json_text(value: &Value) -> Option<String> {
-    if let Value::Verbatim(verbatim) = value
-        && let Verbatim::Json(text, _) = &**verbatim
-    {
+    if let Some(StoredForm::Json(text, _)) = value.stored_form() {
         return Some(text.to_string());
     }
     to_json(value).ok()

@@ -38,8 +38,8 @@ use super::column::Column;
 use super::numbers::{Number, Numbers};
 use crate::field_types::is_interval;
 use crate::value::row::Row;
-use crate::value::{Value, Verbatim};
-use crate::verbatim::{decoded, has_verbatim};
+use crate::value::{StoredForm, Value};
+use crate::verbatim::{decoded, from_stored, has_verbatim, list_of};
 
 pub(super) const UUID_EXTENSION: &str = "arrow.uuid";
 pub(super) const JSON_EXTENSION: &str = "arrow.json";
@@ -218,13 +218,13 @@ fn bytes(bytes: &[u8], field: &Field) -> Value {
 
 fn text(text: &str, field: &Field) -> Value {
     if field.extension_type_name() == Some(JSON_EXTENSION) {
-        return Verbatim::Json(text.into(), Locale::default()).into();
+        return from_stored(StoredForm::Json(text.into(), Locale::default()));
     }
     text.into()
 }
 
 fn list(item_field: &Field, items: &dyn Array) -> Value {
-    Value::List(
+    list_of(
         (0..items.len())
             .map(|row| value_at(item_field, items, row))
             .collect(),
@@ -275,9 +275,9 @@ fn value_at(field: &Field, array: &dyn Array, row: usize) -> Value {
         DataType::Binary => bytes(array.as_binary::<i32>().value(row), field),
         DataType::LargeBinary => bytes(array.as_binary::<i64>().value(row), field),
         DataType::BinaryView => bytes(array.as_binary_view().value(row), field),
-        DataType::FixedSizeBinary(_) if is_interval(field) => {
-            Verbatim::Interval(array.as_fixed_size_binary().value(row).into()).into()
-        }
+        DataType::FixedSizeBinary(_) if is_interval(field) => from_stored(StoredForm::Interval(
+            array.as_fixed_size_binary().value(row).into(),
+        )),
         DataType::FixedSizeBinary(_) => bytes(array.as_fixed_size_binary().value(row), field),
         DataType::Timestamp(unit, zone) => timestamp(count_at(array, row), *unit, zone.is_some()),
         DataType::Date32 => date(array.as_primitive::<Date32Type>().value(row).into()),

@@ -124,8 +124,16 @@ impl RowBatch {
         if let Some(column) = self.column(name) {
             return (!column.is_absent(index)).then(|| column.value(index));
         }
+        self.verbatim_field(index, name).as_ref().map(decoded)
+    }
+
+    /// Returns the value of a field in a row, without decoding its [verbatim](crate::verbatim) parts.
+    pub(crate) fn verbatim_field(&self, index: usize, name: &str) -> Option<Value> {
+        if let Some(column) = self.column(name) {
+            return (!column.is_absent(index)).then(|| column.verbatim(index));
+        }
         match self.records.as_ref()?.verbatim(index) {
-            Value::Map(record) => record.get(name).map(decoded),
+            Value::Map(record) => record.get(name).cloned(),
             _ => None,
         }
     }

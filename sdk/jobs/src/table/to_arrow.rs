@@ -36,7 +36,7 @@ use super::{Column, Selection, TableRow};
 use crate::field_types::{DECIMAL_DIGITS, Double, item_type, member_type};
 use crate::value::Value;
 use crate::value::row::Row;
-use crate::verbatim::decoded;
+use crate::verbatim::{decoded, stored_items};
 
 /// The output that rows are converted for.
 #[derive(Default)]
@@ -315,8 +315,9 @@ impl ArrowTarget {
         values: &[&Value],
         expected: Option<FieldRef>,
     ) -> Option<Converted> {
+        let has_stored_forms = values.iter().any(|value| value.stored_form().is_some());
         // The user's schema decides the type, and gets the values with all of their digits.
-        if !self.has_schema
+        if (!self.has_schema || has_stored_forms)
             && let Some(expected) = &expected
             && let Some(array) = to_expected(values, expected, self.has_fixed_types)
         {
@@ -327,11 +328,12 @@ impl ArrowTarget {
                 field,
             });
         }
-        if values
-            .iter()
-            .any(|value| matches!(value, Value::Verbatim(_)))
-        {
-            let values: Vec<Value> = values.iter().copied().map(decoded).collect();
+        if has_stored_forms {
+            let unwrap = |value: &Value| match stored_items(value) {
+                Some(items) => Value::List(items.clone()),
+                None => decoded(value),
+            };
+            let values: Vec<Value> = values.iter().copied().map(unwrap).collect();
             return self.values(name, &values.iter().collect::<Vec<_>>(), expected);
         }
         match values.iter().copied().find(|value| **value != Value::Null) {

@@ -5,7 +5,7 @@
 use compact_str::format_compact;
 use rust_decimal::Decimal;
 
-use super::{Value, Verbatim};
+use super::{StoredForm, Value};
 
 const MILLIS_PER_DAY: i64 = 86_400_000;
 
@@ -29,9 +29,9 @@ pub(crate) fn from_bytes(bytes: &[u8]) -> Value {
 /// Reverses [`from_bytes`]. Returns `None` for a value that is no interval.
 pub(crate) fn to_bytes(value: &Value) -> Option<Vec<u8>> {
     let counts = match value {
-        Value::Verbatim(verbatim) => match &**verbatim {
-            Verbatim::Interval(bytes) => return Some(bytes.clone()),
-            Verbatim::Json(..) => return None,
+        Value::Verbatim(verbatim) => match &verbatim.stored {
+            StoredForm::Interval(bytes) => return Some(bytes.clone()),
+            _ => return None,
         },
         Value::Duration(micros) if micros % 1000 == 0 => {
             let millis = micros / 1000;

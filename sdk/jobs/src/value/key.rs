@@ -3,14 +3,15 @@
 //!
 //! A *spelling* is the exact text in which a value is written. A key is compared by its *canonical
 //! text*, which is the same for all spellings of one number, such as `1.50` and `1.5`, and for all
-//! spellings of one instant. Text that is likely to be an identifier, such as `007`, `+4917` or
+//! spellings of one instant, time of day or UUID. Text that is likely to be an identifier, such as `007`, `+4917` or
 //! `1e5`, is not taken for a number.
 //!
 //! Stored state cannot be moved to other keys, so a job keeps the version of these rules that it
 //! first started with, its [`StateRevision`]. Under revision 0, the *first revision*, `combine`
 //! compares spellings, and `join` compares spellings without a number's trailing zeros.
 
-use compact_str::{CompactString, ToCompactString};
+use chrono::TimeDelta;
+use compact_str::{CompactString, ToCompactString, format_compact};
 use panewise::checkpoint::StateRevision;
 use panewise::io::TextType;
 use rust_decimal::Decimal;
@@ -63,10 +64,21 @@ pub(crate) fn is_first_revision(revision: &StateRevision) -> bool {
     revision.get() == 0
 }
 
+/// Returns whether text is a UUID in its usual form, in either letter case.
+#[inline]
+pub(crate) fn is_uuid(text: &str) -> bool {
+    let is_expected = |(position, byte): (usize, u8)| match position {
+        8 | 13 | 18 | 23 => byte == b'-',
+        _ => byte.is_ascii_hexdigit(),
+    };
+    text.len() == 36 && text.bytes().enumerate().all(is_expected)
+}
+
 /// Returns whether text is certainly its own canonical text. This test decides most keys quickly.
 #[inline]
 pub(crate) fn is_plain_key(text: &str) -> bool {
     match text.as_bytes() {
+        _ if is_uuid(text) => !text.bytes().any(|byte| byte.is_ascii_uppercase()),
         [first, ..] if first.is_ascii_digit() => text.bytes().all(|byte| byte.is_ascii_digit()),
         // Text of eight or more bytes that starts with a letter can be a date, as `May 1 2026` is.
         [first, second, third, _, _, _, _, _, ..] if first.is_ascii_alphabetic() => {
@@ -121,6 +133,20 @@ impl Value {
             return None;
         }
         parse_time(text, *locale)
+    }
+
+    /// Parses text such as `9:30` or `09:30:00.5` as a time of day. The minutes must have two digits,
+    /// so that a score such as `2:1` is not taken for one.
+    pub(crate) fn spelled_time_of_day(&self) -> Option<TimeDelta> {
+        let Self::Text(text, ..) = self else {
+            return None;
+        };
+        match text.as_bytes() {
+            [_, b':', _, b'0'..=b'9', ..] | [_, _, b':', _, b'0'..=b'9', ..] => {
+                self.time_of_day().ok()
+            }
+            _ => None,
+        }
     }
 
     /// Returns the [canonical](Self::into_canonical) form of the value, for use as a key.
@@ -198,6 +224,19 @@ impl Value {
         if let Self::Text(text, ..) = self
             && !is_plain_key(text)
         {
+            if is_uuid(text) {
+                return text.to_ascii_lowercase();
+            }
+            if let Some(time) = self.spelled_time_of_day() {
+                let minutes = time.num_minutes();
+                let seconds = time.num_seconds() % 60;
+                let nanos = time.subsec_nanos();
+                return format_compact!(
+                    "{:02}:{:02}:{seconds:02}.{nanos:09}",
+                    minutes / 60,
+                    minutes % 60
+                );
+            }
             if let Some(number) = self.spelled_number() {
                 return number.normalize().to_compact_string();
             }

@@ -58,21 +58,32 @@ pub enum Value {
     List(Arc<[Value]>),
     /// A nested row.
     Map(Arc<Row>),
-    /// A value in the form that its input stored. Only the built-in steps that pass rows on
-    /// unchanged ever hold this variant.
+    /// A value in the form that its input stored. A step that a user has written never gets
+    /// this variant.
     #[doc(hidden)]
     Verbatim(Arc<Verbatim>),
 }
 
 /// A value of a Parquet column whose stored form says more than its [`Value`] does.
+#[doc(hidden)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Verbatim {
+    pub(crate) stored: StoredForm,
+    /// The value that formulas see.
+    pub(crate) decoded: Value,
+}
+
+/// The form in which a Parquet input stored a [`Verbatim`] value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verbatim {
+pub(crate) enum StoredForm {
     /// The text of a `JSON` value, with the locale of its input. The text `null` is not a missing
     /// value, and `2.50` is not `2.5`.
     Json(CompactString, Locale),
     /// The bytes of an `INTERVAL`, in which 24 hours are not one day.
     Interval(Vec<u8>),
+    /// The items of a list, of which some are or hold verbatim values.
+    List(Arc<[Value]>),
 }
 
 /// Implements `From<type>` for [`Value`] with the function that follows each type.
@@ -96,7 +107,6 @@ impl_from! {
     &str => |text: &str| CompactString::from(text).into(),
     String => |text: String| CompactString::from(text).into(),
     Timestamp => |time| Self::Time(time, None),
-    Verbatim => |verbatim: Verbatim| Self::Verbatim(verbatim.into()),
     Row => |row: Row| Self::Map(row.into()),
 }
 
@@ -305,6 +315,14 @@ impl Value {
         format!("`{start}`")
     }
 
+    /// Returns the stored form of a [`Verbatim`] value, or `None` for any other value.
+    pub(crate) fn stored_form(&self) -> Option<&StoredForm> {
+        match self {
+            Self::Verbatim(verbatim) => Some(&verbatim.stored),
+            _ => None,
+        }
+    }
+
     /// Attaches `locale` to all text in the value that still has the default locale, and the
     /// locale's zone to all times that have no zone. Text without digits is skipped, since a locale
     /// cannot change its meaning.
@@ -326,8 +344,16 @@ impl Value {
                 *current = locale_for(*text_type, locale);
             }
             Self::Verbatim(verbatim) => {
-                if let Verbatim::Json(_, current) = Arc::make_mut(verbatim) {
-                    *current = locale;
+                let Verbatim { stored, decoded } = Arc::make_mut(verbatim);
+                decoded.localize(locale);
+                match stored {
+                    StoredForm::Json(_, current) => *current = locale,
+                    StoredForm::Interval(_) => {}
+                    StoredForm::List(items) => {
+                        for item in Arc::make_mut(items) {
+                            item.localize(locale);
+                        }
+                    }
                 }
             }
             Self::Time(_, zone @ None) => *zone = locale.times.zone,
@@ -392,7 +418,7 @@ impl Hash for Value {
             Self::Duration(micros) => micros.hash(state),
             Self::List(items) => items.hash(state),
             Self::Map(row) => row.hash(state),
-            Self::Verbatim(verbatim) => verbatim.hash(state),
+            Self::Verbatim(verbatim) => verbatim.stored.hash(state),
         }
     }
 }
@@ -410,7 +436,7 @@ impl fmt::Debug for Value {
             Self::Duration(micros) => write!(f, "{}s", Decimal::new(*micros, 6).normalize()),
             Self::List(items) => write!(f, "{items:?}"),
             Self::Map(row) => write!(f, "{row:?}"),
-            Self::Verbatim(verbatim) => write!(f, "{verbatim:?}"),
+            Self::Verbatim(verbatim) => write!(f, "{:?}", verbatim.stored),
         }
     }
 }

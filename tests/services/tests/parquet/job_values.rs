@@ -194,25 +194,29 @@ fn json_strings_floats_and_decimals_pass_through_a_condition_unchanged() {
 fn json_intervals_and_zoned_times_pass_through_every_step_as_they_were_stored() {
     let folder = parquet_of(
         r#"SELECT 'a' AS k, [1] AS l, 'null'::JSON AS none, '{"a": 2.50}'::JSON AS doc,
-           INTERVAL 36 HOURS AS span, TIMETZ '10:00:00+00' AS t, {doc: '[1.0 ]'::JSON} AS s"#,
+           INTERVAL 36 HOURS AS span, TIMETZ '10:00:00+00' AS t, [doc] AS docs,
+           {doc: '[1.0 ]'::JSON, docs: [doc]} AS s"#,
     );
     let other = "{name: o, read: {type: parquet, path: in.parquet}}";
     let latest = "join: {with: o, on: [k], rule: latest}";
     let tables = "join: {with: o, on: [k], rule: tables}";
-    let from_right = "select: {none: o.none, doc: o.doc, span: o.span, t: o.t, s: o.s}";
+    let from_right =
+        "select: {none: o.none, doc: o.doc, span: o.span, t: o.t, s: o.s, docs: o.docs}";
     let uses = r#"filter: 'doc.a == 2.5 && none == null && span == duration("36h")'"#;
     for steps in [
         &[READ][..],
         &[READ, "explode: {v: l}", uses],
+        &[READ, "explode: {v: l}", "explode: {doc: docs}", uses],
+        &[READ, "explode: {v: l}", "explode: {doc: s.docs}", uses],
         &[other, READ, latest, uses],
         &[other, READ, latest, from_right, uses],
         &[other, READ, tables, "final_values", uses],
         &[other, READ, tables, from_right, "final_values", uses],
     ] {
-        let query = "SELECT none, doc, span::VARCHAR, t::VARCHAR, s.doc FROM t";
+        let query = "SELECT none, doc, span::VARCHAR, t::VARCHAR, s.doc, docs[1] FROM t";
         assert_eq!(
             run(&folder, steps, query).unwrap(),
-            r#"null | {"a": 2.50} | 36:00:00 | 10:00:00+00 | [1.0 ]"#,
+            r#"null | {"a": 2.50} | 36:00:00 | 10:00:00+00 | [1.0 ] | {"a": 2.50}"#,
             "{steps:?}"
         );
     }
@@ -220,17 +224,29 @@ fn json_intervals_and_zoned_times_pass_through_every_step_as_they_were_stored() 
 
 #[test]
 fn a_long_decimal_beside_a_quotient_keeps_its_digits_in_a_folder() {
-    let folder = parquet_of(
-        "SELECT 'a' AS k, 1 AS n, unnest([1234567890123456.78, NULL])::DECIMAL(18, 2) AS price",
-    );
+    let folder = || {
+        parquet_of(
+            "SELECT 'a' AS k, 1 AS n, unnest([1234567890123456.78, NULL])::DECIMAL(18, 2) AS price",
+        )
+    };
     let select = r#"select: {k, v: "coalesce(price * n, n / 3)", q: "n == 0 ? 0.0 : n / 4"}"#;
     assert_eq!(
-        partitioned(&folder, &[READ, select]).unwrap(),
+        partitioned(&folder(), &[READ, select]).unwrap(),
         [
             "DECIMAL(38,18) | DOUBLE | VARCHAR",
             "0.333333333333333333 | 0.25 | a",
             "1234567890123456.780000000000000000 | 0.25 | a",
         ]
+    );
+    let small = r#"select: {k, v: "coalesce(price * n, 1001 / 1048576)"}"#;
+    assert_eq!(
+        partitioned(&folder(), &[READ, small]).unwrap()[1],
+        "0.000954627990722656 | a"
+    );
+    let sum = r#"combine: {fields: {v: {sum: "coalesce(price, n / 4)"}}}"#;
+    assert_eq!(
+        types_and_rows(&folder(), &[READ, sum])[1],
+        "1234567890123457.03"
     );
 }
 
@@ -250,4 +266,67 @@ fn durations_and_times_of_day_are_computed_and_aggregated() {
     let mixed = r#"combine: {fields: {total: {sum: 'getHours(t) == 10 ? span : 1'}}}"#;
     let error = run(&folder, &[READ, mixed], "FROM t").unwrap_err();
     assert_contains(error, "both numbers and durations");
+}
+
+#[test]
+fn a_sum_of_no_durations_is_a_duration() {
+    let folder = parquet_of("FROM (VALUES ('a', INTERVAL 1 HOUR), ('b', NULL)) t(k, span)");
+    let steps = [READ, "combine: {by: [k], fields: {total: {sum: span}}}"];
+    assert_eq!(
+        partitioned(&folder, &steps).unwrap()[1..],
+        ["0s | b", "3600s | a"]
+    );
+}
+
+#[test]
+fn a_local_time_of_day_is_not_marked_as_utc() {
+    let folder = parquet_of(
+        "SELECT 'a' AS k, NULL::TIMETZ AS utc, TIME '24:00' AS end_of_day, TIME '11:00' AS t",
+    );
+    let select = r#"select: {k, t: "coalesce(utc, t)", hour: getHours(end_of_day)}"#;
+    assert_eq!(
+        partitioned(&folder, &[READ, select]).unwrap(),
+        ["TIME | BIGINT | VARCHAR", "11:00:00 | 24 | a"]
+    );
+}
+
+#[test]
+fn times_of_day_and_uuids_match_their_other_spellings() {
+    let folder = parquet_of(
+        "SELECT TIME '09:30' AS t, TIME '12:00:00.5' AS precise, UUID 'd2cce36c-d07a-42e7-b90e-e41e8289ad8b' AS id",
+    );
+    let csv = "t,precise,id,note\n9:30,12:00:00.5,D2CCE36C-D07A-42E7-B90E-E41E8289AD8B,n/a\n";
+    std::fs::write(folder.path().join("in.csv"), csv).unwrap();
+    let other = "{name: o, read: {type: csv, path: in.csv}}";
+    let same = r#"filter: 't == o.t && precise == o.precise && id == o.id && t != o.note && o.precise > "9:30"'"#;
+    for key in ["t", "precise", "id"] {
+        let join = format!("join: {{with: o, on: {key}}}");
+        let rows = run(
+            &folder,
+            &[other, READ, &join, same],
+            "SELECT count(*) FROM t",
+        );
+        assert_eq!(rows.unwrap(), "1", "{key}");
+    }
+    let csv_only = [
+        "read: {type: csv, path: in.csv}",
+        r#"filter: 'id == "d2cce36c-d07a-42e7-b90e-e41e8289ad8b"'"#,
+        r#"filter: 't == "09:30:00"'"#,
+    ];
+    assert_eq!(
+        run(&folder, &csv_only, "SELECT count(*) FROM t").unwrap(),
+        "1"
+    );
+}
+
+#[test]
+fn a_field_that_is_null_in_the_sampled_rows_that_pass_a_filter_keeps_its_type() {
+    let content = "{\"k\":\"a\",\"v\":null}\n".to_owned()
+        + &"{\"k\":\"b\",\"v\":1.5}\n".repeat(10_000)
+        + "{\"k\":\"a\",\"v\":12.5}\n";
+    let steps = ["read: {type: jsonl, path: in.jsonl}", r#"filter: k == "a""#];
+    assert_eq!(
+        partitioned(&folder_with("in.jsonl", &content), &steps).unwrap(),
+        ["DOUBLE | VARCHAR", "12.5 | a", "None | a"]
+    );
 }

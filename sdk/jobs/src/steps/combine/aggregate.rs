@@ -281,7 +281,7 @@ impl Accumulator {
             (_, Self::Distinct(counts)) => Ok((counts.len() as u64).into()),
             (_, Self::Mixed) => {
                 let cause = format!(
-                    "`{}` has met more than one of numbers, times and durations",
+                    "`{}` has met more than one of numbers, times, times of day and durations",
                     aggregate.describe()
                 );
                 let help = "correct the input, or first remove the odd rows with a `filter`";

@@ -30,7 +30,7 @@ use super::Transform;
 use crate::context::Context;
 use crate::errors::invalid_job;
 use crate::expression::{Expression, NamedFields};
-use crate::field_types::instant;
+use crate::field_types::{instant, is_duration};
 use crate::row_schema::RowSchema;
 use crate::rows::Rows;
 use crate::table::{Column, RowBatch, Selection, TableRow};
@@ -108,6 +108,8 @@ struct Output {
     names: Vec<String>,
     /// Whether the rows start with the bounds of their windows.
     has_window_fields: bool,
+    /// Whether each aggregate is known to give a duration.
+    are_durations: Vec<bool>,
     /// The time zone of the windows, if those are calendar windows.
     window_zone: Option<Zone>,
 }
@@ -161,7 +163,16 @@ impl Output {
                 .into_iter()
                 .map(|values| Column::Values(values.into())),
         );
-        for (aggregate, values) in self.combiner.fields.definitions().zip(results) {
+        let aggregates = self.combiner.fields.definitions().zip(&self.are_durations);
+        for ((aggregate, &is_duration), mut values) in aggregates.zip(results) {
+            if is_duration {
+                // The sum of no values is the number 0, whatever their type.
+                for value in &mut values {
+                    if matches!(value, Value::Number(sum) if sum.is_zero()) {
+                        *value = Value::Duration(0);
+                    }
+                }
+            }
             columns.push(match aggregate {
                 Aggregate::Count(_) | Aggregate::CountDistinct(_) => {
                     let count =
@@ -205,10 +216,15 @@ impl Transform for Combine {
             .by
             .definitions()
             .map(|part| part.value_type(&rows.schema));
-        let result_types = self
+        let result_types: Vec<_> = self
             .fields
             .definitions()
-            .map(|aggregate| aggregate.result_type(&rows.schema));
+            .map(|aggregate| aggregate.result_type(&rows.schema))
+            .collect();
+        let are_durations = result_types
+            .iter()
+            .map(|result| result.as_deref().is_some_and(is_duration))
+            .collect();
         // A closed schema allows no fields other than those that are added to it.
         let mut schema = RowSchema::closed([]);
         for (name, value_type) in output_names
@@ -231,6 +247,7 @@ impl Transform for Combine {
         let output = Output {
             combiner: Arc::clone(&combiner),
             names: output_names,
+            are_durations,
             has_window_fields: !window_fields.is_empty(),
             window_zone: rows.window_zone,
         };
