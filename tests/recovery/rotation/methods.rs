@@ -142,3 +142,16 @@ fn a_log_that_appears_and_is_rotated_between_runs_is_read_from_its_start() {
         follow().stop();
     }
 }
+
+#[test]
+fn a_truncated_log_that_is_refilled_with_the_same_text_is_read_again() {
+    let text = "starting\ncopying\ndone\n";
+    let folder = LogFolder::already_read(text);
+    for name in ["app.log-20270101", "app.log-20270102", "app.log-20270103"] {
+        folder.copy_and_truncate(name);
+        std::thread::sleep(millis(15));
+        folder.append("app.log", text);
+        folder.follow().expect(text.lines()).stop();
+        folder.follow().stop();
+    }
+}

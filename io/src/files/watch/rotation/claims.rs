@@ -119,7 +119,8 @@ impl LogPoll<'_> {
     }
 
     /// Notices that the live file has been copied and truncated, although it starts with the same
-    /// bytes as before. The evidence is a copy that continues differently from the live file.
+    /// bytes as before. The evidence is a copy that continues differently from the live file, or a
+    /// copy that is as long as the live file although that has been written to since.
     fn detect_truncation(&mut self) -> io::Result<()> {
         let (Some(index), Some(live_file)) = (self.live_index(), &self.live_file) else {
             return Ok(());
@@ -133,8 +134,8 @@ impl LogPoll<'_> {
             if is_written_since(file, seen.date())
                 && self.is_rotated_name(file)
                 && self.contents.starts_with(file, known_text(seen))?
-                && !self.contents.starts_with_file(live_file, file)?
-                && !is_start_of_claimed_file(&self.entries, file, self.contents)?
+                && (!is_start_of_claimed_file(&self.entries, file, self.contents)?
+                    || is_refilled(live_file, file, self.contents)?)
             {
                 let entry = &mut self.entries[index];
                 entry.found = None;
@@ -363,4 +364,9 @@ fn is_start_of_claimed_file(
         }
     }
     Ok(false)
+}
+
+/// Returns whether a log has been written to since a copy was made, but is no longer than the copy.
+fn is_refilled(log: &FoundFile, copy: &FoundFile, contents: &mut ContentCache) -> io::Result<bool> {
+    Ok(!is_written_since(copy, log.modified) && contents.text_size(copy)? == Some(log.size))
 }
