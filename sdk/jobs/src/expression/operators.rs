@@ -281,7 +281,14 @@ fn compare(
         _ if a.is_empty() || b.is_empty() => None,
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Explicit) => Some(a_text.cmp(b_text)),
         _ if has_time_of_day(a, b) => Some(a.time_of_day()?.cmp(&b.time_of_day()?)),
-        _ if order_times_of_day(a, b).is_some() => order_times_of_day(a, b),
+        // Fields such as `23:30` and `1:05:00` may be race times, which would have the other order.
+        (Text(a_text, ..), Text(b_text, ..), _)
+            if order_times_of_day(a, b).is_some()
+                && (hint == TextHint::Implicit
+                    || a_text.matches(':').count() == b_text.matches(':').count()) =>
+        {
+            order_times_of_day(a, b)
+        }
         (Text(a_text, _, _), Text(b_text, _, _), TextHint::Implicit)
             if quantity_to_compare(a, b).is_err() && quantity_to_compare(b, a).is_err() =>
         {

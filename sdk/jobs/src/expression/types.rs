@@ -19,7 +19,7 @@ use super::operators::{Operator, TextHint};
 use super::tree::Node;
 use crate::field_types::{
     DEFAULT_SCALE, Double, common_type, decimal, duration, instant, is_date_or_timestamp,
-    is_duration, is_untyped_text, literal, member_type, number_from, typed,
+    is_duration, literal, member_type, number_from, typed,
 };
 use crate::value::Value;
 
@@ -74,6 +74,7 @@ fn type_of_operator(
         // With a hint in the syntax that an operand is text, `+` joins text.
         Operator::Add if hint != TextHint::None => Some(typed(DataType::Utf8View)),
         Operator::Add | Operator::Subtract => {
+            let is_field = matches!(b, Node::Field(_));
             let [a, b] = [a, b].map(|node| type_of(node, fields));
             let count = |test: fn(&Field) -> bool| {
                 [&a, &b]
@@ -85,10 +86,10 @@ fn type_of_operator(
             match count(is_duration) {
                 2 => Some(duration()),
                 1 => Some(instant()),
-                // The other operand may be a duration, unless it is known to be a time or is text.
                 _ if count(is_date_or_timestamp) > 0 => {
-                    let are_times = count(is_date_or_timestamp) + count(is_untyped_text) == 2;
-                    (matches!(operator, Operator::Subtract) && are_times).then(duration)
+                    // The difference of two texts has a numeric or unknown type, but may be a duration.
+                    let may_be_duration = b.map_or(!is_field, |b| b.data_type().is_numeric());
+                    (matches!(operator, Operator::Subtract) && !may_be_duration).then(duration)
                 }
                 _ => number_from(&*a?, &*b?, i8::max),
             }

@@ -20,6 +20,13 @@ use panewise::io::TextType;
 /// The least magnitude from which a double cannot hold any fraction.
 const MIN_WITHOUT_FRACTION: f64 = (1_u64 << (f64::MANTISSA_DIGITS - 1)) as f64;
 
+/// The least mantissa of a number that is taken for an inexact quotient. Its 20 digits are more
+/// than a double has.
+const MIN_QUOTIENT_MANTISSA: i128 = 10_i128.pow(19);
+
+/// The least mantissa that has as many digits as a double.
+const MIN_DOUBLE_MANTISSA: i128 = 10_i128.pow(f64::DIGITS - 1);
+
 /// Converts each value that is not null. Returns `None` as soon as `convert` does.
 pub(super) fn all<'a, T>(
     values: &[&'a Value],
@@ -77,9 +84,17 @@ pub(super) fn to_expected(values: &[&Value], expected: &Field, is_fixed: bool) -
     }
 }
 
-/// Returns the digits of a number that is rounded to `scale` decimals.
+/// Returns the digits of a number that is rounded to `scale` decimals. A number that is shorter
+/// than a quotient is rounded only if it keeps as many digits as a double has.
 fn mantissa_at(value: &Value, scale: u32) -> Option<i128> {
-    let rounded = value.number().ok()?.round_dp(scale);
+    let number = value.number().ok()?;
+    let rounded = number.round_dp(scale);
+    if rounded != number
+        && number.mantissa().abs() < MIN_QUOTIENT_MANTISSA
+        && rounded.mantissa().abs() < MIN_DOUBLE_MANTISSA
+    {
+        return None;
+    }
     let factor = 10_i128.checked_pow(scale.checked_sub(rounded.scale())?)?;
     rounded.mantissa().checked_mul(factor)
 }

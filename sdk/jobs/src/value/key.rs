@@ -10,7 +10,7 @@
 //! first started with, its [`StateRevision`]. Under revision 0, the *first revision*, `combine`
 //! compares spellings, and `join` compares spellings without a number's trailing zeros.
 
-use chrono::TimeDelta;
+use chrono::{NaiveTime, TimeDelta};
 use compact_str::{CompactString, ToCompactString, format_compact};
 use panewise::checkpoint::StateRevision;
 use panewise::io::TextType;
@@ -135,18 +135,29 @@ impl Value {
         parse_time(text, *locale)
     }
 
-    /// Parses text such as `9:30` or `09:30:00.5` as a time of day. The minutes must have two digits,
-    /// so that a score such as `2:1` is not taken for one.
+    /// Parses text such as `9:30` or `09:30:00.5` as a time of day. The hours may exceed 24, as in a
+    /// timetable. The minutes must have two digits, so that a score such as `2:1` is not taken for one.
     pub(crate) fn spelled_time_of_day(&self) -> Option<TimeDelta> {
         let Self::Text(text, ..) = self else {
             return None;
         };
-        match text.as_bytes() {
-            [_, b':', _, b'0'..=b'9', ..] | [_, _, b':', _, b'0'..=b'9', ..] => {
-                self.time_of_day().ok()
-            }
-            _ => None,
+        let hour_digits = match text.as_bytes() {
+            [b'0'..=b'9', b':', ..] => 1,
+            [b'0'..=b'9', b'0'..=b'9', b':', ..] => 2,
+            _ => return None,
+        };
+        let (hours, rest) = text.split_at(hour_digits);
+        // `chrono` would also accept single digits, a leap second, and digits beyond nanoseconds.
+        let is_exact = match rest.as_bytes() {
+            [_, _, b'0'..=b'9'] => true,
+            [_, _, _, b':', b'0'..=b'5', b'0'..=b'9', fraction @ ..] => fraction.len() <= 10,
+            _ => false,
+        };
+        if !is_exact {
+            return None;
         }
+        let within_hour: NaiveTime = format_compact!("00{rest}").parse().ok()?;
+        Some(TimeDelta::hours(hours.parse().ok()?) + (within_hour - NaiveTime::MIN))
     }
 
     /// Returns the [canonical](Self::into_canonical) form of the value, for use as a key.

@@ -243,6 +243,12 @@ fn a_long_decimal_beside_a_quotient_keeps_its_digits_in_a_folder() {
         partitioned(&folder(), &[READ, small]).unwrap()[1],
         "0.000954627990722656 | a"
     );
+    let tiny = r#"select: {k, v: "coalesce(price, n / 4) * 0.0000000001 * 0.0000000001"}"#;
+    let steps = [READ, "filter: price == null", tiny];
+    assert_contains(
+        partitioned(&folder(), &steps).unwrap_err(),
+        "would be rounded",
+    );
     let sum = r#"combine: {fields: {v: {sum: "coalesce(price, n / 4)"}}}"#;
     assert_eq!(
         types_and_rows(&folder(), &[READ, sum])[1],
@@ -329,4 +335,41 @@ fn a_field_that_is_null_in_the_sampled_rows_that_pass_a_filter_keeps_its_type() 
         partitioned(&folder_with("in.jsonl", &content), &steps).unwrap(),
         ["DOUBLE | VARCHAR", "12.5 | a", "None | a"]
     );
+}
+
+#[test]
+fn only_exact_spellings_are_one_time_of_day() {
+    let csv = "a,b\n0:00:60,0:01:00\n2:1,2:01\n0:00:00.0000000001,0:00:00\n25:00,25:00:00\n";
+    let steps = [
+        "read: {type: csv, path: in.csv}",
+        r#"filter: 'a == b && a > "9:30"'"#,
+    ];
+    let folder = folder_with("in.csv", csv);
+    assert_eq!(run(&folder, &steps, "SELECT a FROM t").unwrap(), "25:00");
+    let steps = [steps[0], "filter: a == b"];
+    assert_eq!(run(&folder, &steps, "SELECT count(*) FROM t").unwrap(), "1");
+
+    let race = folder_with("in.csv", "a,b\n23:30,1:05:00\n");
+    let error = run(&race, &[steps[0], "filter: a < b"], "FROM t").unwrap_err();
+    assert_contains(error, "23:30");
+}
+
+#[test]
+fn a_difference_has_a_type_only_if_it_is_certainly_a_duration() {
+    let folder = || {
+        folder_with(
+            "in.csv",
+            "k,a,b\nx,2026-01-01T00:00:00Z,2026-01-01T01:00:00Z\n",
+        )
+    };
+    let value_of = |formula: &str| {
+        let select = format!("select: {{k, v: '{formula}'}}");
+        partitioned(&folder(), &["read: {type: csv, path: in.csv}", &select])
+    };
+    for formula in ["timestamp(b) - a", r#"timestamp(b) - "2026-01-01""#] {
+        assert_eq!(value_of(formula).unwrap()[1], "3600s | x");
+    }
+    for formula in ["timestamp(a) + (b - a)", "timestamp(a) - (b - a)"] {
+        assert_contains(value_of(formula).unwrap_err(), "depends on the data");
+    }
 }
