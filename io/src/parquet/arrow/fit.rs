@@ -301,6 +301,10 @@ impl Fitter<'_> {
     ) -> Result<i128, Cause> {
         let nanos = match value {
             Scalar::Number(_) => return self.digits(value, 0),
+            // A local date-time gets the time that clocks show in the instant's zone.
+            Scalar::Timestamp(nanos, Some(zone)) if !is_instant && zone != "UTC" => {
+                nanos + offset_nanos(zone, nanos)?
+            }
             Scalar::Timestamp(nanos, _) => nanos,
             Scalar::Date(days) => i128::from(days) * NANOS_PER_DAY,
             Scalar::Text(text) if unit == TimeUnit::Nanosecond => {

@@ -113,8 +113,8 @@ fn decimals_in(text: &str) -> usize {
 impl ArrowTarget {
     /// Converts instants in microseconds to a timestamp array.
     fn times(&self, name: &str, micros: Int64Array, zone: Option<Zone>) -> Converted {
-        // The zone matters only if the user's schema casts the times to dates. Otherwise UTC is
-        // written.
+        // The zone matters only if the user's schema casts the times to dates or local date-times.
+        // Otherwise UTC is written.
         let zone = zone
             .filter(|_| self.has_schema)
             .map_or("UTC".into(), String::from);

@@ -179,6 +179,27 @@ fn a_calendar_day_in_a_date_column_is_the_local_day() {
 }
 
 #[test]
+fn a_computed_time_goes_into_a_local_column_in_its_own_zone() {
+    let folder = parquet_of("SELECT TIMESTAMP '2026-07-01 00:30' AS t");
+    let job = r#"
+steps:
+- read: {type: parquet, path: in.parquet, zone: Europe/Berlin}
+- select: {t, later: t + duration("1h")}
+- write:
+    type: parquet
+    path: out.parquet
+    schema: >
+      message row {
+        required int64 t (TIMESTAMP(MICROS,false));
+        required int64 later (TIMESTAMP(MICROS,false));
+      }"#;
+    assert_eq!(
+        run_job(&folder, job, "FROM t").unwrap(),
+        "2026-07-01 00:30:00 | 2026-07-01 01:30:00"
+    );
+}
+
+#[test]
 fn infinities_are_compared_but_not_added() {
     let folder = parquet_of("SELECT unnest(['inf', '-inf', '2.5'])::DOUBLE AS x");
     let extremes = "combine: {fields: {least: {min: x}, most: {max: x}}}";
