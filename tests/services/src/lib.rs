@@ -125,11 +125,18 @@ pub fn create_topic_with(name: &str, partitions: i32, settings: &[(&str, &str)])
         .unwrap()
         .remove(0)
         .unwrap();
+    await_partitions(name, partitions);
+}
+
+/// Waits until the broker serves the first `partitions` partitions of a topic.
+pub fn await_partitions(topic: &str, partitions: i32) {
     until(|| {
+        // A client caches that a topic or a partition is unknown, so each try needs a new client.
+        let (admin, _) = admin();
         (0..partitions).all(|partition| {
             admin
                 .inner()
-                .fetch_watermarks(name, partition, PATIENCE / 30)
+                .fetch_watermarks(topic, partition, PATIENCE / 30)
                 .is_ok()
         })
     });

@@ -133,12 +133,7 @@ fn a_job_that_started_at_the_end_reads_new_partitions_and_topics_from_their_star
             .unwrap()
             .remove(0)
             .unwrap();
-        until(|| {
-            admin
-                .inner()
-                .fetch_watermarks(&topic, count as i32 - 1, secs(3))
-                .is_ok()
-        });
+        await_partitions(&topic, count as i32);
         produce(&topic, [(count as i32 - 1, number)]);
     };
     let source = || {
